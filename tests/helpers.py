@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+    return str(path)
+
+
+def flags(settings):
+    words = []
+    for key, value in settings.items():
+        words += [f"--{key.replace('_', '-')}"] + ([] if value is True else [str(value)])
+    return words
+
+
+def run_script(script, settings, ranks=0, timeout=120, cwd=ROOT, **env):
+    """Run a script as a user would: with plain python, or with torchrun on `ranks` ranks."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
+    return subprocess.run(
+        [sys.executable, *launcher, script, *flags(settings)],
+        cwd=cwd,
+        env=os.environ | env,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+    )
+
+
+def metrics(folder):
+    """The log without its timings."""
+    lines = Path(folder, "metrics.jsonl").read_text("utf-8").splitlines()
+    return [{k: v for k, v in json.loads(line).items() if k != "step_time"} for line in lines]
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text("utf-8"))
+
+
+def weights(folder):
+    return load_file(Path(folder, "model", "model.safetensors"))
+
+
+def assert_same_run(a, b, tolerance=0.0):
+    assert metrics(a)
+    close = {"atol": tolerance, "rtol": tolerance}
+    torch.testing.assert_close(metrics(a), metrics(b), **close)
+    torch.testing.assert_close(weights(a), weights(b), **close)
+    torch.testing.assert_close(summary(a)["after"], summary(b)["after"], **close)
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def plain_logps(model, prompt, completion, temperature=1.0):
+    """One sequence, every logit, and no packing."""
+    logits = model.logits(model(torch.tensor([prompt + completion])))[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
