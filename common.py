@@ -88,15 +88,30 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
+def recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """function(*args), keeping only args for backward, which works out the rest again."""
+    if not torch.is_grad_enabled():
+        return function(*args)
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or self.bias is not None or x.shape[:-1].numel() > 64:
+            return super().forward(x)
+        # With the few rows of a decoding step, a CPU is up to twice as fast at (W x^T)^T as x W^T.
+        return (self.weight @ x.reshape(-1, x.size(-1)).T).T.contiguous().view(*x.shape[:-1], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.head_dim = layer, config.head_dim
         width, d, bias = config.hidden_size, config.head_dim, config.model_type in ("gpt2", "qwen2")
-        self.q_proj = nn.Linear(width, config.num_attention_heads * d, bias)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * d, bias)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * d, bias)
-        self.o_proj = nn.Linear(config.num_attention_heads * d, width, bias=config.gpt2)
+        self.q_proj = Linear(width, config.num_attention_heads * d, bias)
+        self.k_proj = Linear(width, config.num_key_value_heads * d, bias)
+        self.v_proj = Linear(width, config.num_key_value_heads * d, bias)
+        self.o_proj = Linear(config.num_attention_heads * d, width, bias=config.gpt2)
         self.q_norm = config.norm(d) if config.model_type == "qwen3" else None
         self.k_norm = config.norm(d) if config.model_type == "qwen3" else None
 
@@ -115,14 +130,15 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = None if config.gpt2 else nn.Linear(width, inner, bias=False)
-        self.up_proj = nn.Linear(width, inner, bias=config.gpt2)
-        self.down_proj = nn.Linear(inner, width, bias=config.gpt2)
+        self.gate_proj = None if config.gpt2 else Linear(width, inner, bias=False)
+        self.up_proj = Linear(width, inner, bias=config.gpt2)
+        self.down_proj = Linear(inner, width, bias=config.gpt2)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
             return self.down_proj(F.gelu(self.up_proj(x), approximate="tanh"))
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)  # SwiGLU is cheap to redo, and big to keep
+        return recomputed(lambda gate, up: self.down_proj(F.silu(gate) * up), gate, up)
 
 
 class Block(nn.Module):
@@ -149,7 +165,7 @@ class Transformer(nn.Module):
         self.embed_positions = nn.Embedding(context, width) if config.gpt2 else None
         self.layers = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = config.norm(width)
-        self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
+        self.lm_head = Linear(width, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         for weight in self.parameters():
@@ -167,10 +183,9 @@ class Transformer(nn.Module):
         else:
             angles = at[..., None, None] * rope_frequencies(self.config, ids.device)
             rope = [angles.cos(), angles.sin()]  # (B, T, 1, d / 2)
-        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         with self.autocast():
             for block in self.layers:
-                run = partial(checkpoint, block, use_reentrant=False) if recompute else block
+                run = partial(recomputed, block) if self.gradient_checkpointing else block
                 x = run(x, rope, attend)
         return self.norm(x)
 
@@ -561,7 +576,8 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
         out = attention(take(q, unpack), take(k, unpack), take(v, unpack))
         return out.flatten(0, 1).index_select(0, pack)[None]
 
-    states = model(ids.to(model.device).flatten()[pack][None], pack[None] % ids.size(1), attend)
+    packed = ids.to(model.device).flatten()[pack]  # (N,)
+    states = model(packed[None], pack[None] % ids.size(1), partial(recomputed, attend))
     at = [list(range(len(p) - 1, len(p) + len(t))) for p, t in zip(prompts, tails, strict=True)]
     return take(states, unpack.gather(1, pad(at, 0).to(model.device)))
 
@@ -579,7 +595,7 @@ def completion_logps(
 
     # Past 128 MB of logits, go chunk by chunk, and compute each chunk again during backward.
     size = 2**25 // model.config.vocab_size
-    run = partial(checkpoint, head, use_reentrant=False) if len(states) > size else head
+    run = partial(recomputed, head) if len(states) > size else head
     logps = torch.cat(list(map(run, states.split(size), targets[mask].split(size))))
     return logps.new_zeros(mask.shape).masked_scatter(mask, logps), mask
 

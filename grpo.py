@@ -476,20 +476,22 @@ def update(
         advantages += process_advantages(rewards, ends, scale=config.loss_type != "dr_grpo")
         spreads.append(stdev(r for steps in rewards for r in steps))
 
-    fixed = {}  # each micro-batch's old and reference log-probabilities
+    old_logps: dict[Any, Tensor] = {}  # of each micro-batch, computed once for all mu updates
+    ref_logps: dict[Any, Tensor] = {}
     totals = torch.zeros(4, device=policy.device)
     for _ in range(config.num_iterations):
         for micro in common.my_chunks(range(len(samples)), config.micro_batch_size):
             prompts, completions, _, _ = zip(*(samples[i] for i in micro), strict=True)
             inputs = prompts, completions, config.temperature
+            if reference and micro not in ref_logps:
+                ref_logps[micro], _ = common.completion_logps(reference, *inputs)
             logps, mask = common.completion_logps(policy, *inputs)
-            if micro not in fixed:  # line 6: until its first update, the policy is the old policy
-                ref_logps = common.completion_logps(reference, *inputs)[0] if reference else logps
-                fixed[micro] = logps.detach(), ref_logps.detach()
+            old = old_logps.setdefault(micro, logps.detach())  # line 6: before the first update
+            ref = ref_logps.get(micro, old)
             A = nn.utils.rnn.pad_sequence([advantages[i] for i in micro], batch_first=True)
             keys = "beta", "epsilon", "loss_type", "max_completion_length"
             settings = {key: getattr(config, key) for key in keys}
-            loss, metrics = grpo_loss(logps, *fixed[micro], A.to(logps.device), mask, **settings)
+            loss, metrics = grpo_loss(logps, old, ref, A.to(logps.device), mask, **settings)
 
             # Weigh each mean by its share of the rollout, counted in what it is a mean over.
             token_share = mask.sum() / sum(len(s.completion) for s in samples)
