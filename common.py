@@ -90,9 +90,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """function(*args), keeping only args for backward, which works out the rest again."""
-    if not torch.is_grad_enabled():
-        return function(*args)
-    return checkpoint(function, *args, use_reentrant=False)
+    training = torch.is_grad_enabled()
+    return checkpoint(function, *args, use_reentrant=False) if training else function(*args)
 
 
 class Linear(nn.Linear):
@@ -190,12 +189,12 @@ class Transformer(nn.Module):
         return self.norm(x)
 
     def logits(self, states: Tensor) -> Tensor:
-        with self.autocast():
+        with self.autocast(not self.config.gpt2):  # GPT-2's lie near -100, where bf16 steps by 0.5
             return self.lm_head(states).float()  # (..., V)
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, allow: bool = True) -> torch.autocast:
         """Matrix products may run in bf16. Weights stay fp32, or small updates would round away."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision)
+        return torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision and allow)
 
     @property
     def device(self) -> torch.device:
@@ -273,7 +272,7 @@ def parse_rows(lines: list[str], kind: str, columns: Sequence[str]) -> list[Row]
     # A table's header and separator are the line and the character that show most of `columns`.
     csv.field_size_limit(2**30)
     headers = {}
-    for start, mark in product(range(min(20, len(lines))), ",;\t"):
+    for start, mark in product(range(min(20, len(lines))), "\t,;" if kind == ".tsv" else ",;\t"):
         cells = next(csv.reader([lines[start]], delimiter=mark))
         headers[start, mark] = [cell.strip().lower() for cell in cells]
     start, mark = max(headers, key=lambda k: len({*headers[k]} & {*columns}), default=(0, ","))
@@ -561,6 +560,7 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
 
     The model runs on one packed sequence, with no padding and a shared prompt only once.
     Attention alone unpacks it into rows, so it needs no mask and its cost is linear in B.
+    For the rows ab|c and ab|de, `cells` is [[0, 1, 2, 0], [0, 1, 6, 7]], and we run abcde.
     """
     ids = pad([prompt + tail for prompt, tail in zip(prompts, tails, strict=True)], 0)
     cells = torch.arange(ids.numel()).view_as(ids)  # for each cell, the cell that stands in for it
@@ -577,7 +577,7 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
         return out.flatten(0, 1).index_select(0, pack)[None]
 
     packed = ids.to(model.device).flatten()[pack]  # (N,)
-    states = model(packed[None], pack[None] % ids.size(1), partial(recomputed, attend))
+    states = model(packed[None], pack[None] % ids.size(1), attend)
     at = [list(range(len(p) - 1, len(p) + len(t))) for p, t in zip(prompts, tails, strict=True)]
     return take(states, unpack.gather(1, pad(at, 0).to(model.device)))
 
@@ -590,8 +590,8 @@ def completion_logps(
     mask = targets >= 0
     states = completion_states(model, prompts, [ids[:-1] for ids in completions])[mask]  # (N, D)
 
-    def head(states: Tensor, targets: Tensor) -> Tensor:
-        return -F.cross_entropy(model.logits(states) / temperature, targets, reduction="none")
+    def head(states: Tensor, targets: Tensor) -> Tensor:  # it is linear: scale its smaller input
+        return -F.cross_entropy(model.logits(states / temperature), targets, reduction="none")
 
     # Past 128 MB of logits, go chunk by chunk, and compute each chunk again during backward.
     size = 2**25 // model.config.vocab_size
@@ -657,10 +657,12 @@ def place(model: Transformer, device: torch.device, config: Any) -> Transformer:
     """Move a model to its device, and apply --dtype, --gradient-checkpointing and --compile."""
     model.mixed_precision = config.dtype == "bfloat16"
     model.gradient_checkpointing = config.gradient_checkpointing
-    for module in model.modules():
-        if config.compile and isinstance(module, MLP):
-            module.compile(dynamic=True)
-    return model.to(device)
+    for block in model.layers if config.compile else []:
+        block.get_submodule("mlp").compile(dynamic=True)  # attention's shapes change too often
+    for weight in model.to(device).parameters():
+        if dist.is_initialized():  # new weights, such as adapters, may differ from rank to rank
+            dist.broadcast(weight.detach(), src=0)
+    return model.eval()  # no dropout, even in modules that a user added
 
 
 class OutputFolder:
@@ -695,6 +697,7 @@ class OutputFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             write_json(self.path / "settings.json", self.config)
             if config.resume:
+                say(f"Resuming after step {len(self.history)}, the last that was saved")
                 lines = [json.dumps(record) + "\n" for record in self.history]
                 (self.path / "metrics.jsonl").write_text("".join(lines), "utf-8")
         return state
@@ -726,9 +729,9 @@ class OutputFolder:
         if rank() == 0:
             write_json(self.path / "summary.json", summary)
             (self.path / "metrics.jsonl").touch()  # even if no step ran
-        table = [f"{key:<28}{before[key]:>10.3f}{after[key]:>10.3f}" for key in after]
-        say("\n".join([f"\n{'held out':<28}{'before':>10}{'after':>10}", *table]) if table else "")
-        say(f"{summary['seconds']:.0f} s. Results are in {self.path}")
+        table = "".join(f"{key:<28}{before[key]:>10.3f}{after[key]:>10.3f}\n" for key in after)
+        table = table and f"{'held out':<28}{'before':>10}{'after':>10}\n{table}"
+        say(f"\n{table}\n{summary['seconds']:.0f} s. Results are in {self.path}")
         return summary
 
 
@@ -737,11 +740,11 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     try:
         config = tyro.cli(config_type)
         if config.resume and config.output_dir:
-            saved = read_json(Path(config.output_dir, "settings.json"), optional=True)
-            config = tyro.cli(config_type, default=config_type(**saved))
+            with blame(f"--resume: {config.output_dir} holds no run of this script"):
+                saved = config_type(**read_json(Path(config.output_dir, "settings.json")))
+            config = tyro.cli(config_type, default=saved)
         train(config)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    if dist.is_initialized():  # not after a failure, when it could wait for ranks that wait for us
+        dist.destroy_process_group()

@@ -19,7 +19,6 @@ Where we differ from the paper:
 - It leaves three things open: we use the sample std, epsilon 0.2, and replay as 10% of the mix.
 
 The loss stays near 0 while the model learns, since a group's advantages sum to 0. Watch the reward.
-
 Shapes: G completions in a group, B completions in a micro-batch, T tokens.
 """
 
@@ -64,7 +63,7 @@ class Config:
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon
     loss_type: Literal["grpo", "dr_grpo", "dapo"] = "grpo"  # the paper's, or a later variant
     temperature: float = 1.0  # for sampling, and so for every log-probability
-    process: bool = False  # a reward for each line: from --reward, or the rows' "steps" column
+    process: bool = False  # reward each line against the "steps" column (--reward may give lists)
     iterative: bool = False  # learn a reward model, and refresh it and the reference each round
     round_steps: int = 40  # M, policy steps in a round of --iterative
     reward_steps: int = 60  # reward model steps before each round, each on a batch of new samples
@@ -101,6 +100,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "dtype": ("float32", "float32", "bfloat16"),
 }
 TOY_STEPS = 2000  # of pretraining, when there is no --model
+NO_SIGNAL = """No signal: lately all rewards within each group are equal, so nothing is learned.
+Try a larger --num-generations or --max-completion-length, or rows that are easier or harder."""
 
 # ---- Sec. 4.1.1: the objective -----------------------------------------------------------------
 
@@ -119,9 +120,7 @@ def grpo_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Minus Eq. 3:  J = mean over completions of the mean over their tokens of
 
-        min(ratio * A, clip(ratio, 1 - epsilon, 1 + epsilon) * A) - beta * KL
-
-    The metrics are means over tokens.
+    min(ratio * A, clip(ratio, 1 - epsilon, 1 + epsilon) * A) - beta * KL
     """
     mask = mask.bool()
     # Mask and cap before exp: after it, an overflow would turn the gradient into NaN.
@@ -147,7 +146,8 @@ def grpo_loss(
         loss = per_token.sum() / tokens
     else:
         raise ValueError(f"unknown loss_type {loss_type!r}")
-    # The entropy is estimated from the sampled tokens, as the mean of their -log pi.
+
+    # Metrics are means over tokens. The entropy is estimated from the sampled ones, as -log pi.
     watched = {"kl": kl, "clip_ratio": surrogate < ratio * advantages, "entropy": -old_logps}
     return loss, {key: x.detach().where(mask, 0).sum() / tokens for key, x in watched.items()}
 
@@ -217,10 +217,10 @@ class RewardModel(nn.Module):
 
 def train_reward_model(model: RewardModel, new: list[Sample], past: list, config: Config) -> None:
     """One pass of regression on the rule's rewards. A tenth of the data is replayed from `past`."""
-    rng = random.Random(f"{config.seed} {len(past)}")
-    samples = new + [Sample(*old) for old in rng.sample(past, min(len(past), len(new) // 9))]
+    replayed = random.Random(config.seed).sample(past, min(len(past), len(new) // 9))
+    samples = new + [Sample(*old) for old in replayed]
     past += map(tuple, new)  # as plain tuples, which a checkpoint can hold
-    optimizer = make_optimizer(model, config.learning_rate)
+    optimizer = make_optimizer(model, max(2e-5, config.learning_rate))  # the paper's, at least
     size = config.batch_size * config.num_generations
     for step in range(1, math.ceil(len(samples) / size) + 1):
         batch = common.batch_at(samples, step, size, config.seed)
@@ -233,6 +233,7 @@ def train_reward_model(model: RewardModel, new: list[Sample], past: list, config
 # ---- Rule rewards ------------------------------------------------------------------------------
 
 NUMBER = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?:/\d+)?|\\d?frac\{\d+\}\{\d+\}"
+# Not a bare answer: several lines, a very long one, or words that come before any LaTeX.
 PROSE = re.compile(r"\n|.{200}|^[^\\]*([a-z]{2}:? +[a-z]{2}|[a-z]{2}:? \$?\d)", re.IGNORECASE)
 UNIT = r"(\s*\\(text|mbox|mathrm)\{[a-z /.]*\}| +(?!pi)[a-z][a-z /]+)(\^\d)?"
 REWRITES = [  # toward one spelling of each answer
@@ -253,9 +254,11 @@ def final_answer(text: str) -> str:
         depths = list(accumulate((char == "{") - (char == "}") for char in rest))
         return rest[: depths.index(-1)] if -1 in depths else ""
     if "####" in text:
-        text = text.rpartition("####")[2].strip().partition("\n")[0]
-        if not PROSE.search(text):
-            return text
+        text = text.rpartition("####")[2].strip()
+        line = text.partition("\n")[0]
+        if not PROSE.search(line):
+            return line
+        text = line if re.match(r"\W*\d", line) else text  # "18 eggs a day", or a Markdown heading
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
     return ["", *re.findall(rf"(?:(?<![\w)])-\\?\$?)?(?:{NUMBER})", text)][-1]  # 5-3 is not -3
 
@@ -275,24 +278,24 @@ def value_of(answer: str) -> Fraction | str:
 
 def gold_value(answer: object) -> Fraction | str:
     """A gold answer may be bare, or a worked solution. One that is unusable gives ""."""
-    text = "" if answer is None else str(answer).strip()
+    text = str(answer).strip() if isinstance(answer, str | int | float) and answer == answer else ""
     worked = "\\boxed{" in text or "####" in text or PROSE.search(text)
     return value_of(final_answer(text) if worked else text)
 
 
 def accuracy_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """1 where the final answer has the gold one's value, else 0. Paste it from NUMBER on."""
+    """1 if the final answer has the gold one's value, else 0. To paste, copy from NUMBER on."""
     pairs = zip(completions, map(gold_value, answer), strict=True)
     return [float(gold != "" and value_of(final_answer(text)) == gold) for text, gold in pairs]
 
 
-def step_reward(completions: list[str], steps: list[str], **_: Any) -> list[list[float]]:
+def step_reward(completions: list[str], steps: list[str], **_: Any) -> list[list[bool]]:
     """1 for each line that the worked solution has in that place. Last is compared with last."""
     rewards = []
     for text, worked in zip(completions, steps, strict=True):
         (*lines, last), (*right, answer) = text.split("\n"), worked.split("\n")
-        marks = [[line] == right[j : j + 1] for j, line in enumerate(lines)] + [last == answer]
-        rewards.append([float(mark) for mark in marks])
+        marks = [j < len(right) and line == right[j] for j, line in enumerate(lines)]
+        rewards.append([*marks, last == answer])
     return rewards
 
 
@@ -309,13 +312,14 @@ def read_problems(source: str, tokenizer: Tokenizer, config: Config) -> list[Row
             for names in needed:
                 require(row.keys() & names, f"no column {' or '.join(names)} among {[*row]}")
             for names in prompts, answers:  # the first name that the row has stands for them all
-                row.update([(names[0], row[name]) for name in names if name in row][:1])
+                if found := [name for name in names if name in row]:
+                    row[names[0]] = row[found[0]]
             if answers in needed:
                 require(gold_value(row["answer"]) != "", f"unusable answer {row['answer']!r}")
             row["prompt_ids"] = tokenizer.encode_prompt(row["prompt"], config.system_prompt)
     room = config.max_length - config.max_completion_length
     kept = [row for row in rows if len(row["prompt_ids"]) <= room]
-    why = f"prompts exceed {room} tokens (--max-length less --max-completion-length)"
+    why = f"prompts exceed {room} tokens (max length {config.max_length} - --max-completion-length)"
     require(kept, f"{source}: all {why}")
     if len(kept) < len(rows):
         say(f"{source}: skipped {len(rows) - len(kept)} of {len(rows)} rows, whose {why}")
@@ -326,7 +330,8 @@ def hold_out(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     """Keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed."""
     by_prompt = {str(row["prompt"]): row for row in rows}
     count = min(max(len(by_prompt) // 10, 1), 1000, len(by_prompt) - 1)
-    held = {key: by_prompt[key] for key in random.Random(0).sample(sorted(by_prompt), count)}
+    hashed = sorted(by_prompt, key=lambda prompt: random.Random(prompt).random())
+    held = {prompt: by_prompt[prompt] for prompt in hashed[:count]}
     return [row for row in rows if str(row["prompt"]) not in held], list(held.values())
 
 
@@ -344,17 +349,18 @@ class Task:
         else:
             self.rows, self.held_out = hold_out(self.rows)
         del self.held_out[config.eval_size :]
-        say(f"{len(self.rows)} rows to train on and {len(self.held_out)} to evaluate. The first:")
-        say(tokenizer.decode(self.rows[0]["prompt_ids"], control=True) + "\n")
+        seen, unseen = ({str(row["prompt"]) for row in rows} for rows in (self.rows, self.held_out))
+        say(f"{len(seen)} prompts to train on, {len(unseen)} to test, {len(seen & unseen)} in both")
+        say(f"The model sees:\n{tokenizer.decode(self.rows[0]['prompt_ids'], control=True)}\n")
 
-    def rollout(self, policy: Transformer, rows: list[Row], *key: int) -> list[Sample]:
-        """Lines 7-8: G rewarded samples of each row, drawn by `key`. With no key, one greedy."""
+    def rollout(self, policy: Transformer, rows: list[Row], key: Ids | None) -> list[Sample]:
+        """Lines 7-8: G rewarded samples of each row, seeded by `key`. None gives one, greedy."""
         config, stop_ids = self.config, self.tokenizer.stop_ids
         G, temperature = (config.num_generations, config.temperature) if key else (1, 0)
 
         def sample(chunk: range) -> list[Sample]:
-            prompts = [rows[i]["prompt_ids"] for i in chunk]
-            seeds, limit = [(config.seed, i, *key) for i in chunk], config.max_completion_length
+            prompts, limit = [rows[i]["prompt_ids"] for i in chunk], config.max_completion_length
+            seeds = [(config.seed, i, *(key or [])) for i in chunk]
             completions = common.generate(policy, prompts, seeds, stop_ids, limit, temperature, G)
             with blame("the reward function"):
                 return self.grade([rows[i] for i in chunk for _ in range(G)], completions)
@@ -381,22 +387,25 @@ class Task:
             samples.append(Sample(row["prompt_ids"], ids, rewards, ends))
         return samples
 
-    def describe(self, samples: list[Sample]) -> Row:
+    def describe(self, samples: list[Sample], G: int = 1) -> Row:
+        figures = {"reward": fmean(fmean(s.rewards) for s in samples)}
+        if G > 1:
+            groups = [samples[start : start + G] for start in range(0, len(samples), G)]
+            stds = [stdev(reward for s in group for reward in s.rewards) for group in groups]
+            figures |= dict(reward_std=fmean(stds), frac_reward_zero_std=stds.count(0) / len(stds))
+        figures["completions/mean_length"] = fmean(len(s.completion) for s in samples)
         cut_off = [s.completion[-1] not in self.tokenizer.stop_ids for s in samples]
-        return {
-            "reward": fmean(fmean(s.rewards) for s in samples),
-            "completions/mean_length": fmean(len(s.completion) for s in samples),
-            "completions/clipped_ratio": fmean(cut_off),
-        }
+        return figures | {"completions/clipped_ratio": fmean(cut_off)}
 
     def evaluate(self, policy: Transformer) -> Row:
         """Answer each held-out row once, greedily, and show the first few."""
-        samples = self.rollout(policy, self.held_out)
+        samples = self.rollout(policy, self.held_out, key=None)
         texts = [self.tokenizer.decode(s.completion) for s in samples]
         for row, text in zip(self.held_out[:3], texts, strict=False):
             say(f"  {row['prompt']!r:.200} -> {text!r:.400}")
-        if answers := [row.get("answer") for row in self.held_out if "answer" in self.held_out[0]]:
-            return {"accuracy": fmean(accuracy_reward(texts, answers))} | self.describe(samples)
+        if samples and "answer" in self.held_out[0]:
+            right = accuracy_reward(texts, [row.get("answer") for row in self.held_out])
+            return {"accuracy": fmean(right)} | self.describe(samples)
         return self.describe(samples) if samples else {}
 
 
@@ -470,15 +479,14 @@ def update(
     config: Config,
 ) -> Row:
     """Lines 9-11: advantages, then mu updates on one rollout. Returns their mean metrics."""
-    G, advantages, spreads = config.num_generations, [], []
+    G, advantages = config.num_generations, []
     for start in range(0, len(samples), G):
         _, _, rewards, ends = zip(*samples[start : start + G], strict=True)
         advantages += process_advantages(rewards, ends, scale=config.loss_type != "dr_grpo")
-        spreads.append(stdev(r for steps in rewards for r in steps))
 
     old_logps: dict[Any, Tensor] = {}  # of each micro-batch, computed once for all mu updates
     ref_logps: dict[Any, Tensor] = {}
-    totals = torch.zeros(4, device=policy.device)
+    names, totals = ["loss", "kl", "clip_ratio", "entropy"], torch.zeros(4, device=policy.device)
     for _ in range(config.num_iterations):
         for micro in common.my_chunks(range(len(samples)), config.micro_batch_size):
             prompts, completions, _, _ = zip(*(samples[i] for i in micro), strict=True)
@@ -487,7 +495,7 @@ def update(
                 ref_logps[micro], _ = common.completion_logps(reference, *inputs)
             logps, mask = common.completion_logps(policy, *inputs)
             old = old_logps.setdefault(micro, logps.detach())  # line 6: before the first update
-            ref = ref_logps.get(micro, old)
+            ref = ref_logps.get(micro, old)  # with beta 0 there is no reference
             A = nn.utils.rnn.pad_sequence([advantages[i] for i in micro], batch_first=True)
             keys = "beta", "epsilon", "loss_type", "max_completion_length"
             settings = {key: getattr(config, key) for key in keys}
@@ -497,15 +505,13 @@ def update(
             token_share = mask.sum() / sum(len(s.completion) for s in samples)
             loss = loss * (token_share if config.loss_type == "dapo" else len(micro) / len(samples))
             loss.backward()
-            totals += torch.stack([loss.detach(), *(m * token_share for m in metrics.values())])
+            totals += torch.stack([loss.detach(), *(token_share * metrics[k] for k in names[1:])])
         grad_norm = optimizer_step(optimizer)
 
     if dist.is_initialized():
         dist.all_reduce(totals)
-    totals /= config.num_iterations
-    record = dict(zip(["loss", "kl", "clip_ratio", "entropy"], totals.tolist(), strict=True))
-    record |= {"reward_std": fmean(spreads), "frac_reward_zero_std": fmean(x == 0 for x in spreads)}
-    return record | {"grad_norm": grad_norm}
+    means = (totals / config.num_iterations).tolist()
+    return dict(zip(names, means, strict=True), grad_norm=grad_norm)
 
 
 def train(config: Config, model: Transformer | None = None) -> Row:
@@ -527,8 +533,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     reward_model = RewardModel(policy) if config.iterative else None
     optimizer = make_optimizer(policy, config.learning_rate)
     saved: Row = {"policy": policy, "optimizer": optimizer}
-    if config.iterative:  # otherwise the reference never changes, and need not be saved
-        saved |= {"reward_model": reward_model} | ({"reference": reference} if reference else {})
+    if config.iterative or model:  # otherwise the reference is --model, and need not be saved
+        saved |= {k: m for k, m in [("reference", reference), ("reward_model", reward_model)] if m}
     state = out.start(config)
     for key in saved.keys() & state.keys():
         saved[key].load_state_dict(state.pop(key))
@@ -540,13 +546,13 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if reward_model and (step - 1) % config.round_steps == 0:  # line 2: a round begins
             if reference:
                 reference.load_state_dict(policy.state_dict())  # line 3
-            count = config.reward_steps * config.batch_size
-            new = task.rollout(policy, common.batch_at(task.rows, 1, count, step), step, 1)
+            rows = common.batch_at(task.rows, 1, config.reward_steps * config.batch_size, seed=step)
+            new = task.rollout(policy, rows, key=[step, 1])  # other draws than line 7's
             train_reward_model(reward_model, new, past, config)  # line 12 of the round before
 
         rows = common.batch_at(task.rows, step, config.batch_size, config.seed)  # line 5
-        samples = task.rollout(policy, rows, step)  # lines 7-8
-        record = {"step": step} | task.describe(samples)
+        samples = task.rollout(policy, rows, key=[step])  # lines 7-8
+        record = {"step": step} | task.describe(samples, config.num_generations)
         if reward_model:  # the policy then learns from the model's scores; the rule's are logged
             samples = common.share_out(reward_model.rescore, samples, config.micro_batch_size)
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
@@ -558,8 +564,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             record |= {f"eval_{key}": value for key, value in task.evaluate(policy).items()}
         out.log(record)
         bar.set_postfix(reward=record["reward"], kl=record["kl"])
-        if step % 5 == 0 or step == config.max_steps:
-            warn_if_idle(out.history[-5:])
+        idle = all(earlier["frac_reward_zero_std"] == 1 for earlier in out.history[-5:])
+        if idle and (step % 5 == 0 or step == config.max_steps):
+            say(NO_SIGNAL)
         if step == config.max_steps or (config.save_steps and step % config.save_steps == 0):
             out.save(before=before, past=past, **{k: v.state_dict() for k, v in saved.items()})
 
@@ -570,15 +577,10 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     return out.finish(before, after)
 
 
-def warn_if_idle(records: list[Row]) -> None:
-    if all(record["frac_reward_zero_std"] == 1 for record in records):
-        say(f"No signal: in the last {len(records)} steps, every group's rewards were equal. Try")
-        say("a larger --num-generations or --max-completion-length, or easier or harder rows.")
-
-
 def check(config: Config) -> None:
     require((config.model is None) == (config.data is None), "--model and --data go together")
     require(config.num_generations > 1, "--num-generations must be 2 or more, to compare a group")
+    require(not (config.process and config.iterative), "choose one of --process and --iterative")
     may_be_zero = "beta epsilon seed max_steps warmup_steps eval_size eval_steps save_steps"
     for key, value in vars(config).items():
         if type(value) in (int, float) and not (value == 0 and key in may_be_zero.split()):
@@ -590,8 +592,8 @@ def fill_defaults(config: Config, policy: Transformer, device: torch.device) -> 
     column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
     chosen: Row = {k: row[column] for k, row in DEFAULTS.items() if getattr(config, k) is None}
     say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v}" for k, v in chosen.items()))
-    context = policy.config.max_position_embeddings
-    return replace(config, **chosen, max_length=min(config.max_length, context))
+    chosen["max_length"] = min(config.max_length, policy.config.max_position_embeddings)
+    return replace(config, **chosen)
 
 
 if __name__ == "__main__":

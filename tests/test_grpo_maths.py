@@ -157,6 +157,7 @@ RIGHT = [
     (r"\boxed{\dfrac{\sqrt{21}}{5}}", r"\frac{\sqrt{21}}5"),
     (r"\boxed{C}", r"\text{(C)}"),
     ("#### 0", 0),
+    ("#### Step 3: add them up\nThat makes 18.", "18"),
 ]
 WRONG = [
     ("-5", "5"),

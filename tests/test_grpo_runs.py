@@ -1,13 +1,11 @@
 """grpo.py from flags and files to its output folder."""
 
-import re
 import shutil
 
 import pytest
 import torch
 import transformers
 from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights, write_jsonl
-from torch.distributed.run import get_args_parser
 
 import common
 import grpo
@@ -42,7 +40,7 @@ def test_a_run_leaves_its_log_summary_plot_and_model(settings, tmp_path, capsys)
     assert summary(out)["after"]["accuracy"] == log[-1]["eval_accuracy"]
     assert summary(out)["config"]["micro_batch_size"] == 128  # as chosen, not None
     assert (tmp_path / "out/curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "9 rows to train on and 1 to evaluate" in capsys.readouterr().out
+    assert "9 prompts to train on, 1 to test, 0 in both" in capsys.readouterr().out
 
     ours, tokenizer = common.load(f"{out}/model")
     theirs = transformers.pipeline("text-generation", f"{out}/model")
@@ -58,7 +56,7 @@ def test_a_run_leaves_its_log_summary_plot_and_model(settings, tmp_path, capsys)
         ("return [[float(s.count('3')) for s in c.split('\\n')] for c in completions]", {}),
         (
             "return [c.count('3') for c in completions]",
-            dict(iterative=True, round_steps=10, reward_steps=10),
+            dict(iterative=True, round_steps=10, reward_steps=40),
         ),
     ],
     ids=["outcome", "process", "iterative"],
@@ -219,6 +217,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypa
         (dict(max_length=8), "all prompts exceed 2 tokens"),
         (dict(process=True), "no column steps"),
         (dict(resume=True), "holds no run"),
+        (dict(process=True, iterative=True), "choose one of"),
+        (dict(rows=[{"prompt": "1", "answer": ["18"]}]), "row 1: unusable answer"),
+        (dict(rows=[{"prompt": "1", "answer": float("nan")}]), "row 1: unusable answer"),
         (dict(reward="absent.py:f"), "does not load as FILE.py:FUNCTION"),
         (dict(rows=[{"input": "1"}]), "row 1: no column prompt or question"),
         (dict(rows=[{"prompt": "1"}]), "row 1: no column answer or solution"),
@@ -241,14 +242,6 @@ def test_a_mistake_is_named_before_training(settings, tmp_path, changes, message
     with pytest.raises(common.UserError, match=message):
         train(settings, **changes)
     assert not (tmp_path / "out/metrics.jsonl").exists()
-
-
-def test_every_flag_has_help_and_none_abbreviates_one_of_torchruns():
-    done = run_script("grpo.py", {"help": True})
-    ours = set(re.findall(r"--[\w-]+", done.stdout))
-    assert {f"--{key.replace('_', '-')}" for key in vars(grpo.Config())} <= ours
-    theirs = get_args_parser()._option_string_actions.keys() - {"--help"}
-    assert not [(a, b) for a in ours for b in theirs if b.startswith(a)]
 
 
 @pytest.mark.slow

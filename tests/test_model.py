@@ -111,7 +111,8 @@ def test_a_large_vocabulary_is_scored_in_chunks():
 
 def constant_model(logits):
     model = common.Transformer(common.ModelConfig(len(logits), 8, 8, 1, 1))
-    model.logits = lambda states: torch.tensor(logits).expand(len(states), -1)
+    model.norm.register_forward_hook(lambda _, x, states: torch.ones_like(states))
+    model.lm_head.weight = torch.nn.Parameter(torch.tensor(logits)[:, None].repeat(1, 8) / 8)
     return model
 
 

@@ -1,0 +1,69 @@
+"""Maj@K and Pass@K on held-out rows, before and after GRPO: DeepSeekMath's Fig. 7.
+
+    python -m experiments.grpo_pass_at_k runs/supervision/outcome-{0,1,2}
+
+It takes any finished runs of grpo.py whose rows have answers, and shades the spread between them.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import tyro
+
+import common
+import grpo
+from experiments.plot_runs import band, panels
+
+
+def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tuple[float, float]:
+    """How often, in each k of the answers in turn, the commonest is right, and any is right."""
+    draws = [answers[i : i + k] for i in range(0, len(answers), k)]
+    votes = [Counter(a for a in draw if a != "").most_common(1) for draw in draws]  # ties: first
+    return fmean(bool(v) and v[0][0] == gold for v in votes), fmean(gold in d for d in draws)
+
+
+def measure(run: Path, stage: str, ks: list[int], rows: int, temperature: float) -> common.Row:
+    config = grpo.Config(**common.read_json(run / "settings.json"))
+    config.num_generations, config.temperature, config.eval_size = ks[-1], temperature, rows
+    start = config.model or str(run / "base")
+    model, tokenizer = common.load(start if stage == "before" else str(run / "model"))
+    task = grpo.Task(config.data or str(run / "toy.jsonl"), tokenizer, config)
+    samples = task.rollout(model.to(common.pick_device("auto")), task.held_out, key=[0])
+    answers = [grpo.value_of(grpo.final_answer(tokenizer.decode(s.completion))) for s in samples]
+    groups = [answers[i : i + ks[-1]] for i in range(0, len(answers), ks[-1])]
+    pairs = list(zip(groups, [grpo.gold_value(r["answer"]) for r in task.held_out], strict=True))
+    scores = [[majority_and_pass(group, gold, k) for group, gold in pairs] for k in ks]
+    return {
+        "Maj@K": [fmean(majority for majority, _ in at_k) for at_k in scores],
+        "Pass@K": [fmean(passed for _, passed in at_k) for at_k in scores],
+    }
+
+
+def main(
+    runs: list[Path],
+    /,
+    rows: int = 200,
+    temperature: float = 0.7,  # the paper's
+    output: Path = Path("docs/results/grpo_pass_at_k"),
+) -> None:
+    ks = [1, 2, 4, 8, 16, 32, 64]
+    stages = "before", "after"
+    results = {s: [measure(run, s, ks, rows, temperature) for run in runs] for s in stages}
+    figure, all_axes = panels(2)
+    for axes, key in zip(all_axes, ["Maj@K", "Pass@K"], strict=True):
+        for stage in stages:
+            band(axes, ks, [result[key] for result in results[stage]], f"{stage} GRPO")
+        axes.set_xscale("log")
+        axes.set_xticks(ks, map(str, ks))
+        axes.minorticks_off()
+        axes.set(xlabel="K, samples a question", ylabel=key, ylim=(0, 1.03))
+    all_axes[1].legend()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output.with_suffix(".png"), dpi=120)
+    common.write_json(output.with_suffix(".json"), {"k": ks} | results)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,57 @@
+"""Lay the curves of any runs over one another.
+
+python -m experiments.plot_runs runs/a runs/b --keys reward kl --output compared.png
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import tyro
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import common
+from common import Row
+
+matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is only a $
+
+
+def read_log(run: Path) -> list[Row]:
+    return common.read_rows(str(run / "metrics.jsonl"), [])
+
+
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(4 * count, 3.2), layout="constrained")
+    return figure, [figure.add_subplot(1, count, i + 1) for i in range(count)]
+
+
+def band(axes: Axes, x: Sequence[float], seeds: Sequence[Sequence[float]], label: str) -> None:
+    """The mean over seeds, shaded from the lowest seed to the highest."""
+    y = np.array(seeds)
+    [line] = axes.plot(x, y.mean(0), label=label)
+    axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def main(
+    runs: list[Path], /, keys: tuple[str, ...] = ("loss",), output: Path = Path("compared.png")
+) -> None:
+    logs = {str(run): read_log(run) for run in runs}
+    logged = sorted({key for log in logs.values() for record in log for key in record})
+    figure, all_axes = panels(len(keys))
+    for axes, key in zip(all_axes, keys, strict=True):
+        common.require(key in logged, f"no run logged {key}; they have {', '.join(logged)}")
+        for log in logs.values():
+            records = [record for record in log if key in record]
+            axes.plot([r["step"] for r in records], [r[key] for r in records])
+        axes.set(xlabel="step", ylabel=key)
+    all_axes[0].legend(all_axes[0].lines, list(logs))
+    figure.savefig(output, dpi=120)
+
+
+if __name__ == "__main__":
+    try:
+        tyro.cli(main, description=__doc__)
+    except common.UserError as error:
+        raise SystemExit(f"error: {error}") from None
