@@ -481,7 +481,7 @@ def save(model: Transformer, tokenizer: Tokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weights = {k: torch.cat([v.cpu() for v in vs], -1) for k, vs in stored_weights(model).items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    raw, stops = asdict(model.config), {"eos_token_id": tokenizer.stop_ids}
+    raw, stops = asdict(model.config), {"eos_token_id": tokenizer.stop_ids or None}
     if model.config.gpt2:
         raw = {GPT2.get(key, key): value for key, value in raw.items() if "rope" not in key}
     raw = raw.pop("other") | raw | stops | {"architectures": [ARCHITECTURES[raw["model_type"]]]}

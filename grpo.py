@@ -90,13 +90,13 @@ class Config:
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
-    "max_steps": (120, 10, 500),
+    "max_steps": (120, 5, 500),
     "learning_rate": (3e-4, 1e-5, 1e-6),
     "batch_size": (16, 2, 16),
     "micro_batch_size": (128, 4, 8),
     "generation_batch_size": (512, 64, 128),
     "max_completion_length": (48, 256, 512),
-    "eval_size": (500, 64, 500),
+    "eval_size": (500, 32, 500),
     "dtype": ("float32", "float32", "bfloat16"),
 }
 TOY_STEPS = 2000  # of pretraining, when there is no --model

@@ -23,8 +23,8 @@ class Work:
     num_generations: int = 8
     new_tokens: int = 64
     steps: int = 3  # timed, after one to warm up
-    our_micro_batch_sizes: tuple[int, ...] = (4, 8)
-    trl_micro_batch_sizes: tuple[int, ...] = (2, 4, 8)
+    our_micro_batch_sizes: tuple[int, ...] = (4,)
+    trl_micro_batch_sizes: tuple[int, ...] = (2,)  # 4 and 8 are no faster, and take more memory
     output: Path = Path("docs/results/grpo_speed.json")
 
 

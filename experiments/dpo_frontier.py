@@ -1,0 +1,65 @@
+"""True reward against KL on the enumerable task, for DPO and TDPO, beside the exact best.
+
+    python -m experiments.dpo_frontier
+
+Each point is a finished run. For each seed, all runs share a reference and pairs.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tyro
+
+import common
+import dpo
+import tdpo
+from common import Row
+from experiments.plot_runs import panels
+
+METHODS: dict[str, Row] = {
+    "DPO": {"alpha": 0.0},
+    "TDPO1": {"variant": 1},
+    "TDPO2, alpha 0.2": {"alpha": 0.2},
+    "TDPO2, alpha 0.5": {"alpha": 0.5},
+}
+
+
+def main(
+    seeds: tuple[int, ...] = (0, 1, 2),
+    betas: tuple[float, ...] = (0.25, 0.5, 1.0),
+    max_steps: int = 160,
+    output: Path = Path("docs/results/dpo_frontier"),
+) -> None:
+    results = []
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as toy:
+            dpo.make_toy(Path(toy), seed)
+            files = f"{toy}/base", f"{toy}/toy.jsonl", f"{toy}/toy_eval.jsonl"
+            model, tokenizer = common.load(files[0])
+            for beta in betas:
+                for method, flags in METHODS.items():
+                    config = tdpo.Config(*files, beta=beta, seed=seed, max_steps=max_steps, **flags)
+                    config.eval_steps, config.eval_size = 0, 256
+                    config.output_dir = f"{toy}/{method} {beta}"
+                    after = tdpo.train(config)["after"]
+                    results.append({"method": method, "beta": beta, "seed": seed} | after)
+
+    figure, (left, right) = panels(2)
+    kls = np.linspace(0, 1.1 * max(r["exact/kl"] for r in results), 50)
+    ref_logps, rewards = dpo.every_logp(model, tokenizer), dpo.true_rewards()
+    left.plot(kls, [dpo.best_reward(ref_logps, rewards, kl) for kl in kls], "k", label="exact best")
+    for method in METHODS:
+        runs = [r for r in results if r["method"] == method]
+        for axes, key in (left, "exact/reward"), (right, "exact/share_of_best_gain"):
+            axes.scatter([r["exact/kl"] for r in runs], [r[key] for r in runs], 14, label=method)
+    left.set(xlabel="KL(policy || reference)", ylabel="true reward")
+    right.set(xlabel="KL(policy || reference)", ylabel="share of the best gain at that KL")
+    left.legend()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output.with_suffix(".png"), dpi=120)
+    common.write_json(output.with_suffix(".json"), results)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
