@@ -65,8 +65,8 @@ class Config:
     temperature: float = 1.0  # for sampling, and so for every log-probability
     process: bool = False  # reward each line against the "steps" column (--reward may give lists)
     iterative: bool = False  # learn a reward model, and refresh it and the reference each round
-    round_steps: int = 40  # M, policy steps in a round of --iterative
-    reward_steps: int = 60  # reward model steps before each round, each on a batch of new samples
+    round_steps: int = 20  # M, policy steps in a round of --iterative
+    reward_steps: int = 40  # reward model steps before each round, each on a batch of new samples
 
     max_steps: int | None = None  # rollouts to train on; 0 only evaluates
     learning_rate: float | None = None  # constant after the warm-up (paper: 1e-6)
@@ -90,7 +90,7 @@ class Config:
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
-    "max_steps": (120, 5, 500),
+    "max_steps": (60, 5, 500),
     "learning_rate": (3e-4, 1e-5, 1e-6),
     "batch_size": (16, 2, 16),
     "micro_batch_size": (128, 4, 8),
@@ -99,7 +99,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_size": (500, 32, 500),
     "dtype": ("float32", "float32", "bfloat16"),
 }
-TOY_STEPS = 2000  # of pretraining, when there is no --model
+TOY_STEPS = 1200  # of pretraining, when there is no --model
 NO_SIGNAL = """No signal: lately all rewards within each group are equal, so nothing is learned.
 Try a larger --num-generations or --max-completion-length, or rows that are easier or harder."""
 
@@ -410,15 +410,15 @@ class Task:
 
 
 def make_toy(folder: Path, seed: int) -> None:
-    """Write sums of digits modulo 10, and a tiny model that has half learned them.
+    """Write sums of digits modulo 5, and a tiny model that has half learned them.
 
     Its pretraining mostly states the answer at once, which so small a model gets wrong, and
     sometimes shows the work, which it gets right. GRPO has to find that the work pays.
     """
     rng, rows = random.Random(0), []
     for _ in range(10_000):
-        digits = [rng.randrange(10) for _ in range(rng.randint(2, 5))]
-        sums = [total % 10 for total in accumulate(digits)]
+        digits = [rng.randrange(5) for _ in range(rng.randint(4, 6))]
+        sums = [total % 5 for total in accumulate(digits)]
         work = "".join(f"{sums[j - 1]}+{digits[j]}={sums[j]}\n" for j in range(1, len(digits)))
         prompt, answer = "+".join(map(str, digits)) + "?", f"#### {sums[-1]}"
         rows.append({"prompt": prompt, "answer": answer, "steps": work + answer})

@@ -33,10 +33,10 @@ class Settings:
     data: str
     model: str = "distilbert/distilgpt2"
     judge: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    prompts: int = 256  # to make pairs from, with four samples each
-    test_prompts: int = 128
+    prompts: int = 96  # to make pairs from, with four samples each
+    test_prompts: int = 96
     new_tokens: int = 16
-    steps: tuple[int, ...] = (10, 20, 30)  # at which the models are measured
+    steps: tuple[int, ...] = (8, 16, 24)  # at which the models are measured
     batch_size: int = 12
     learning_rate: float = 3e-5
     seed: int = 0
@@ -112,7 +112,7 @@ def main(settings: Settings) -> None:
             config = tdpo.Config(settings.model, str(data), output_dir=folder, **flags)
             config.batch_size = config.micro_batch_size = settings.batch_size
             config.learning_rate, config.seed = settings.learning_rate, settings.seed
-            config.eval_size, config.sample_length = 36, 1
+            config.eval_size, config.sample_length = 24, 1
             for step in settings.steps:
                 config.max_steps, config.resume = step, step != settings.steps[0]
                 after = tdpo.train(config)["after"]

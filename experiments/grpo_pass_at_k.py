@@ -44,7 +44,7 @@ def measure(run: Path, stage: str, ks: list[int], rows: int, temperature: float)
 def main(
     runs: list[Path],
     /,
-    rows: int = 200,
+    rows: int = 100,
     temperature: float = 0.7,  # the paper's
     output: Path = Path("docs/results/grpo_pass_at_k"),
 ) -> None:

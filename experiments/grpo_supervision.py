@@ -19,11 +19,11 @@ KEYS = {"accuracy": "held-out accuracy", "completions/mean_length": "held-out re
 
 def main(
     seeds: tuple[int, ...] = (0, 1, 2),
-    max_steps: int = 120,
+    max_steps: int = 60,
     runs: Path = Path("runs/supervision"),
     output: Path = Path("docs/results/grpo_supervision"),
 ) -> None:
-    every = max(1, max_steps // 12)
+    every = max(1, max_steps // 6)
     curves: dict[str, dict[str, list[list[float]]]] = {}  # mode, metric, seed, evaluation
     for seed in seeds:
         toy = grpo.Config(seed=seed, max_steps=max_steps, eval_steps=every)
