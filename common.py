@@ -118,7 +118,7 @@ class Attention(nn.Module):
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in projections)  # (B, T, H, d)
         if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q.float()).to(v.dtype), self.k_norm(k.float()).to(v.dtype)
+            q, k = self.q_norm(q.type_as(x)).type_as(v), self.k_norm(k.type_as(x)).type_as(v)
         if rope:
             q, k = rotate(q, *rope), rotate(k, *rope)
         out = attend(self.layer, q, k, v) if attend else attention(q, k, v)
@@ -167,9 +167,8 @@ class Transformer(nn.Module):
         self.lm_head = Linear(width, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        for weight in self.parameters():
-            if weight.dim() == 2:
-                nn.init.normal_(weight, std=0.8 / math.sqrt(width))
+        for matrix in (weight for weight in self.parameters() if weight.dim() == 2):
+            nn.init.normal_(matrix, std=0.8 / math.sqrt(width))
 
     def forward(
         self, ids: Tensor, positions: Tensor | None = None, attend: Attend | None = None
@@ -233,14 +232,15 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, default=str) + "\n", "utf-8")
 
 
-def read_rows(source: str, columns: Sequence[str]) -> list[Row]:
-    """The rows of a file, or of the hub's NAME[:CONFIG[:SPLIT]], with lower-case column names."""
+def read_rows(source: str, columns: Sequence[str], whole: bool = False) -> list[Row]:
+    """A file's rows, or the hub's NAME[:CONFIG[:SPLIT]]. A .txt has one a line, unless `whole`."""
     kind = Path(source.lower().removesuffix(".gz")).suffix
     with blame(source):
         if kind in (".jsonl", ".json", ".csv", ".tsv", ".txt"):
             opener = gzip.open if source.lower().endswith(".gz") else open
             with opener(source, "rt", encoding="utf-8-sig") as file:
-                rows = parse_rows(list(file), kind, columns)
+                lines = [file.read()] if whole and kind == ".txt" else list(file)
+            rows = parse_rows(lines, kind, columns)
         else:
             import datasets
 
@@ -653,13 +653,13 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
-def place(model: Transformer, device: torch.device, config: Any) -> Transformer:
-    """Move a model to its device, and apply --dtype, --gradient-checkpointing and --compile."""
+def place(model: Transformer, device: torch.device | None, config: Any) -> Transformer:
+    """Apply --dtype, --gradient-checkpointing and --compile, and move the model to any `device`."""
     model.mixed_precision = config.dtype == "bfloat16"
     model.gradient_checkpointing = config.gradient_checkpointing
     for block in model.layers if config.compile else []:
         block.get_submodule("mlp").compile(dynamic=True)  # attention's shapes change too often
-    for weight in model.to(device).parameters():
+    for weight in model.to(device).parameters() if device else []:
         if dist.is_initialized():  # new weights, such as adapters, may differ from rank to rank
             dist.broadcast(weight.detach(), src=0)
     return model.eval()  # no dropout, even in modules that a user added
@@ -669,8 +669,7 @@ class OutputFolder:
     """Where a run leaves its log, checkpoint and summary. Every rank reads; rank 0 writes."""
 
     FORMAT = 1  # of the checkpoint
-    MAY_CHANGE = "output_dir|resume|(max|save|eval)_steps|.+_batch_size"  # flags, on --resume
-    MAY_CHANGE += "|device|dtype|compile|gradient_checkpointing"
+    MAY_CHANGE = "output_dir|resume|(max|save|eval)_steps|.+_batch_size|device|dtype|compile|grad.+"
 
     def __init__(self, config: Any, script: str) -> None:
         new = f"runs/{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
@@ -747,4 +746,5 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     if dist.is_initialized():  # not after a failure, when it could wait for ranks that wait for us
+        dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
         dist.destroy_process_group()

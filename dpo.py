@@ -274,7 +274,7 @@ def hold_out(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
 # A question is one letter, and a reply is four. The vocabulary has six letters and no end token,
 # so these R = 1,296 replies are all that the model can say.
 QUESTIONS, REPLIES = "abcd", ["".join(letters) for letters in product("abcdef", repeat=4)]
-TOY_SPEC = common.byte_tokenizer(b"abcdef").spec | {"added_tokens": []}
+TOY_SPEC: Row = common.byte_tokenizer(b"abcdef").spec | {"added_tokens": []}
 
 
 def true_rewards() -> Tensor:

@@ -1,0 +1,170 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, assert_same_run, flags, metrics, run_script, snippets, summary, weights
+
+import common
+import zero
+from experiments import zero_plan
+
+TABLE_1 = {  # GB at stages 1, 2 and 3, for 7.5B, 128B and 1T parameters
+    1: "120 120 120  2048 2048 2048  16000 16000 16000",
+    4: "52.5 41.3 30  896 704 512  7000 5500 4000",
+    16: "35.6 21.6 7.5  608 368 128  4750 2875 1000",
+    64: "31.4 16.6 1.88  536 284 32  4187 2218 250",
+    256: "30.4 15.4 0.47  518 263 8  4046 2054 62.5",
+    1024: "30.1 15.1 0.12  513 257 2  4011 2013 15.6",
+}
+
+
+def test_the_formula_gives_figure_1_and_table_1():
+    figure = [round(zero.model_state_bytes(7.5e9, 64, stage) / 1e9, 1) for stage in range(4)]
+    assert figure == [120, 31.4, 16.6, 1.9]
+    for ranks, row in TABLE_1.items():
+        ours = [zero.model_state_bytes(n, ranks, s) for n in (7.5, 128, 1000) for s in (1, 2, 3)]
+        for value, printed in zip(ours, row.split(), strict=True):
+            assert abs(value - float(printed)) < 10 ** -len(printed.partition(".")[2])
+
+
+def test_the_planner_gives_table_2():
+    largest = [round(zero_plan.largest(32e9, 64, stage) / 1e9, 1) for stage in range(4)]
+    assert largest == [2, 7.6, 14.4, 128]
+    assert [line.split()[3] for line in zero_plan.plan(7.5e9, 64, 20)[1:]] == ["no"] * 2 + [
+        "yes"
+    ] * 2
+
+
+@pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))])
+def test_updates_bytes_and_traffic_on_several_ranks(ranks):
+    done = run_script("tests/zero_ranks.py", {}, ranks, PYTHONPATH=str(ROOT))
+    assert done.stdout.count("all checks ran") == ranks, done.stderr
+
+
+def test_the_docs_loop_needs_only_the_pasted_classes():
+    source = (ROOT / "zero.py").read_text("utf-8")
+    imports = source[source.index("import math") : source.index("import common")]
+    names = {}
+    exec(imports + source[source.index("class Ranks") : source.index("# ---- Text")], names)
+    [loop] = snippets("zero.md")
+    exec(loop.replace("from zero import ZeRO", "").replace("dist.init_process_group()", ""), names)
+    assert names["loss"] < 0.05 and names["scheduler"].get_last_lr()[0] < 1e-6
+
+
+@pytest.fixture
+def settings(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{i % 3}+1? {i % 3 + 1}\n\n" for i in range(40)))
+    small = dict(max_steps=4, batch_size=5, max_length=9, dtype="float32", learning_rate=1e-3)
+    return dict(model=tiny, data=str(tmp_path / "a.txt"), output_dir=str(tmp_path / "out"), **small)
+
+
+def train(settings, **changes):
+    return Path(zero.train(zero.Config(**settings | changes))["config"]["output_dir"])
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_the_loss_is_that_of_transformers_on_the_last_tenth(settings):
+    out = train(settings)
+    tokenizer = common.load(settings["model"])[1]
+    ids = tokenizer.encode(Path(settings["data"]).read_text())[:-1] + tokenizer.stop_ids
+    rows = [torch.tensor([ids[i : i + 9]]) for i in range(0, 320, 9)][-4:]
+    model = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+    total = sum(model(row, labels=row).loss.item() * (row.size(1) - 1) for row in rows)
+    assert summary(out)["after"]["loss"] == pytest.approx(total / (8 * 3 + 4), rel=1e-5)
+    assert summary(out)["after"]["loss"] < summary(out)["before"]["loss"]
+
+
+def test_two_ranks_at_stage_3_resume_and_equal_one_at_stage_0(settings, tmp_path):
+    one, out = train(settings, stage=0, output_dir=str(tmp_path / "one")), settings["output_dir"]
+    split = settings | dict(stage=3, micro_batch_size=2, gradient_checkpointing=True)
+    for more in dict(max_steps=2, save_steps=1), dict(resume=True):
+        done = run_script("zero.py", split | more, ranks=2)
+        assert done.returncode == 0, done.stderr
+    for key in "loss", "grad_norm":
+        assert [r[key] for r in metrics(out)] == pytest.approx([r[key] for r in metrics(one)], 1e-5)
+    torch.testing.assert_close(weights(out), weights(one))
+    saved = sorted(path.name for path in files(Path(out, "checkpoint")))
+    assert saved == ["rank-0.pt", "rank-1.pt", "state.pt"]
+
+    kept = files(out)
+    with pytest.raises(common.UserError, match="needs 2 ranks"):
+        train(split, resume=True)
+    assert files(out) == kept
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_resumed_run_in_mixed_precision_is_the_unbroken_one(settings, tmp_path, stage):
+    settings |= dict(stage=stage, dtype="bfloat16")
+    whole = train(settings, output_dir=str(tmp_path / "whole"))
+    train(settings, max_steps=2)
+    assert_same_run(whole, train(settings, resume=True))
+
+
+@pytest.mark.parametrize("harm", ["missing", "cut", "stage"])
+def test_a_bad_shard_is_named_and_nothing_is_overwritten(settings, harm):
+    shard = train(settings, stage=1) / "checkpoint/step-4/rank-0.pt"
+    if harm == "missing":
+        shard.unlink()
+    elif harm == "cut":
+        shard.write_bytes(shard.read_bytes()[:5000])
+    kept = files(settings["output_dir"])
+    with pytest.raises(common.UserError, match="at stage 1" if harm == "stage" else r"rank-0\.pt"):
+        train(settings, resume=True, max_steps=6, stage=2 if harm == "stage" else 1)
+    assert files(settings["output_dir"]) == kept
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2", "qwen3"])
+def test_every_family_trains_in_mixed_precision(settings, kind):
+    model = common.Transformer(common.ModelConfig(9, 16, 32, 2, 2, model_type=kind))
+    config = zero.Config(**settings | dict(stage=3, dtype="bfloat16", learning_rate=0.01))
+    result = zero.train(config, model)
+    assert result["after"]["loss"] < result["before"]["loss"]
+
+
+def test_from_scratch_forgets_the_weights(settings):
+    out = train(settings, from_scratch=True, max_steps=0, seed=1)
+    old = common.load(settings["model"])[0].lm_head.weight
+    assert not torch.allclose(weights(out)["lm_head.weight"], old)
+
+
+def test_when_a_rank_dies_the_other_exits(settings):
+    """With no torchrun to clean up after them."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    env = os.environ | dict(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
+    env |= dict(TORCHELASTIC_USE_AGENT_STORE="True", OMP_NUM_THREADS="1")
+    command = [sys.executable, "zero.py", *flags(settings | dict(stage=3, max_steps=10**6))]
+    first, second = (
+        subprocess.Popen(command, cwd=ROOT, env=env | {"RANK": rank}, stderr=subprocess.PIPE)
+        for rank in "01"
+    )
+    try:
+        first.stderr.read(300)  # the progress bar is moving
+        assert first.poll() is None
+        second.kill()
+        first.communicate(timeout=60)
+        assert first.returncode > 0
+    finally:
+        first.kill()
+        second.kill()
+
+
+@pytest.mark.parametrize("steps", [2, pytest.param(40, marks=pytest.mark.slow)])
+def test_no_arguments_starts_four_ranks_and_measures_each_stage(tmp_path, steps):
+    done = run_script(
+        "zero.py", dict(output_dir=tmp_path, max_steps=steps, eval_size=8), timeout=600
+    )
+    assert done.returncode == 0 and re.search(r"on one of 4 ranks", done.stdout), done.stderr
+    stages = summary(tmp_path)["stages"]
+    assert list(stages) == list("0123") and (tmp_path / "curves.png").exists()
+    for last in stages.values():
+        assert last["bytes/total"] == pytest.approx(last["bytes/formula"], rel=0.02)
+        assert last["loss"] == pytest.approx(stages["0"]["loss"], rel=0.02)
+    assert summary(tmp_path)["after"]["loss"] < summary(tmp_path)["before"]["loss"]
