@@ -7,7 +7,6 @@ Shapes: B batch, T time, D width, H heads, d width of a head, V vocabulary, N pa
 import csv
 import gzip
 import json
-import math
 import os
 import re
 import sys
@@ -70,7 +69,7 @@ def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
     exponents = torch.arange(0, config.head_dim, 2, device=device) / config.head_dim
     frequencies = 1 / config.rope_theta**exponents
     if scaling := config.rope_scaling:  # Llama 3 slows the slow pairs down, and keeps the fast
-        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * np.pi)
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
@@ -88,10 +87,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
-def recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """function(*args), keeping only args for backward, which works out the rest again."""
-    training = torch.is_grad_enabled()
-    return checkpoint(function, *args, use_reentrant=False) if training else function(*args)
+def recomputed(f: Callable[..., Tensor], *args: Any) -> Tensor:
+    """f(*args), keeping only args for backward, which works out the rest again."""
+    return checkpoint(f, *args, use_reentrant=False) if torch.is_grad_enabled() else f(*args)
 
 
 class Linear(nn.Linear):
@@ -168,7 +166,7 @@ class Transformer(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         for matrix in (weight for weight in self.parameters() if weight.dim() == 2):
-            nn.init.normal_(matrix, std=0.8 / math.sqrt(width))
+            nn.init.normal_(matrix, std=0.8 / width**0.5)
 
     def forward(
         self, ids: Tensor, positions: Tensor | None = None, attend: Attend | None = None
@@ -426,15 +424,21 @@ def parse_config(raw: Row) -> ModelConfig:
     return ModelConfig(**ours, other=raw)
 
 
+def stored_name(model: Transformer, name: str) -> str:
+    in_gpt2 = "transformer." + ".".join(GPT2.get(part, part) for part in name.split("."))
+    return name if "lm_head" in name else in_gpt2 if model.config.gpt2 else f"model.{name}"
+
+
 def stored_weights(model: Transformer) -> dict[str, list[Tensor]]:
     """Each tensor of a checkpoint, as the views of our weights that lie side by side in it."""
     stored: dict[str, list[Tensor]] = {}
-    for name, parameter in model.named_parameters():  # a tied head is not listed again
-        weight, prefix = parameter.detach(), "model."
-        if model.config.gpt2:  # it fuses q, k and v, and stores its projections transposed
-            weight, prefix = weight.t() if "_proj" in name else weight, "transformer."
-            name = ".".join(GPT2.get(part, part) for part in name.split("."))
-        stored.setdefault(name if "lm_head" in name else prefix + name, []).append(weight)
+    for name, weight in model.named_parameters():  # a tied head is not listed again
+        owner, _, kind = name.rpartition(".")
+        if kind == "weight" and hasattr(layer := model.get_submodule(owner), "saved_weight"):
+            weight = layer.saved_weight()  # a layer that a script changed folds its change in
+        if kind in ("weight", "bias"):  # GPT-2 fuses q, k and v, and transposes its projections
+            view = weight.t() if model.config.gpt2 and "_proj" in name else weight
+            stored.setdefault(stored_name(model, name), []).append(view.detach())
     return stored
 
 
@@ -479,7 +483,7 @@ def load(name: str) -> tuple[Transformer, Tokenizer]:
 def save(model: Transformer, tokenizer: Tokenizer, folder: Path) -> None:
     """Write a folder that `load` and transformers both open, in fp32."""
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {k: torch.cat([v.cpu() for v in vs], -1) for k, vs in stored_weights(model).items()}
+    weights = {key: torch.cat(vs, -1).cpu().float() for key, vs in stored_weights(model).items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     raw, stops = asdict(model.config), {"eos_token_id": tokenizer.stop_ids or None}
     if model.config.gpt2:
@@ -494,9 +498,8 @@ def save(model: Transformer, tokenizer: Tokenizer, folder: Path) -> None:
 # ---- Sampling and scoring ----------------------------------------------------------------------
 
 
-def pad(rows: Sequence[Ids], value: int) -> Tensor:
-    longest = max(map(len, rows))
-    return torch.tensor([row + [value] * (longest - len(row)) for row in rows])
+def pad(rows: Sequence[Sequence[int]], value: int) -> Tensor:
+    return torch.tensor(list(zip_longest(*rows, fillvalue=value))).T.contiguous()
 
 
 @torch.no_grad()
@@ -576,8 +579,7 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
         out = attention(take(q, unpack), take(k, unpack), take(v, unpack))
         return out.flatten(0, 1).index_select(0, pack)[None]
 
-    packed = ids.to(model.device).flatten()[pack]  # (N,)
-    states = model(packed[None], pack[None] % ids.size(1), attend)
+    states = model(ids.to(model.device).flatten()[None, pack], pack[None] % ids.size(1), attend)
     at = [list(range(len(p) - 1, len(p) + len(t))) for p, t in zip(prompts, tails, strict=True)]
     return take(states, unpack.gather(1, pad(at, 0).to(model.device)))
 
@@ -623,7 +625,7 @@ def say(text: str) -> None:
 def my_chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
     """This rank's stretch of `items`, `size` at a time. A later rank may get none."""
     share = len(items) / (dist.get_world_size() if dist.is_initialized() else 1)
-    mine = items[math.ceil(share * rank()) : math.ceil(share * (rank() + 1))]
+    mine = items[int(np.ceil(share * rank())) : int(np.ceil(share * (rank() + 1)))]
     return [mine[i : i + size] for i in range(0, len(mine), size)]
 
 
@@ -674,10 +676,9 @@ class OutputFolder:
     def __init__(self, config: Any, script: str) -> None:
         new = f"runs/{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         path = Path(config.output_dir or new)
-        if config.resume:
-            require((path / "settings.json").exists(), f"--resume: {path} holds no run")
-        elif any((path / name).exists() for name in ("metrics.jsonl", "checkpoint", "model")):
-            raise UserError(f"{path} already holds a run: add --resume, or change --output-dir")
+        used = any((path / name).exists() for name in ("metrics.jsonl", "checkpoint", "model"))
+        require(config.resume or not used, f"{path} already holds a run: --resume, or use another")
+        require(not config.resume or (path / "settings.json").exists(), f"{path} holds no run")
         self.path = share_out(list, [path])[0]  # rank 0's choice
         self.checkpoint, self.started = self.path / "checkpoint" / "state.pt", time.perf_counter()
 
@@ -719,10 +720,9 @@ class OutputFolder:
         """Write summary.json, and print the held-out figures."""
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
         if peak is None and sys.platform != "win32":
-            import resource
+            from resource import RUSAGE_SELF, getrusage
 
-            unit = 1 if sys.platform == "darwin" else 1024
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            peak = getrusage(RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         summary = {"config": self.config, "before": before, "after": after, **more}
         summary |= {"seconds": time.perf_counter() - self.started, "peak_memory_bytes": peak}
         if rank() == 0:
