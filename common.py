@@ -434,8 +434,8 @@ def stored_weights(model: Transformer) -> dict[str, list[Tensor]]:
     stored: dict[str, list[Tensor]] = {}
     for name, weight in model.named_parameters():  # a tied head is not listed again
         owner, _, kind = name.rpartition(".")
-        if kind == "weight" and hasattr(layer := model.get_submodule(owner), "saved_weight"):
-            weight = layer.saved_weight()  # a layer that a script changed folds its change in
+        if fold := getattr(model.get_submodule(owner), f"saved_{kind}", None):
+            weight = fold()  # a layer that a script changed has a saved_weight() that folds it in
         if kind in ("weight", "bias"):  # GPT-2 fuses q, k and v, and transposes its projections
             view = weight.t() if model.config.gpt2 and "_proj" in name else weight
             stored.setdefault(stored_name(model, name), []).append(view.detach())
