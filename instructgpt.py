@@ -103,8 +103,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "max_steps": (250, 10, 1000),
     "batch_size": (32, 8, 64),
     "micro_batch_size": (256, 2, 4),
-    "max_completion_length": (28, 32, 256),
-    "max_length": (64, 256, 1024),
+    "max_completion_length": (16, 32, 256),
+    "max_length": (48, 256, 1024),
     "eval_size": (500, 16, 500),
     "dtype": ("float32", "float32", "bfloat16"),
 }
@@ -421,14 +421,14 @@ def read_data(sources: Row, tokenizer: Tokenizer, config: Config) -> tuple[Row, 
 
 # ---- The toy task, and a program in the labellers' place ---------------------------------------
 
-TOPICS = {"pets": "cat dog hen pig rat owl", "foods": "pie jam ham egg fig nut"}
-TOPICS |= {"tools": "axe saw awl hoe peg mop", "trees": "oak elm ash fir yew bay"}
+TOPICS = {"digits": "1 2 3 4 5 6", "vowels": "a e i o u y", "capitals": "A B C D E F"}
 WORDS = " ".join(TOPICS.values()).split()
+VERBS = ["list", "name", "give", "say", "pick", "tell", "show", "find", "write", "type", "get"]
 TOY_SHAPE, TOY_STEPS = common.ModelConfig(257, 64, 192, 2, 4), 1000
 
 
 def judge(prompt: str, reply: str) -> float:
-    """For "list 3 pets, not cat:", 1 at best. Wrong, repeated and surplus words cost half."""
+    """For "list 3 vowels, not e:", 1 at best. Wrong, repeated and surplus words cost half."""
     _, count, topic, _, banned = re.findall(r"\w+", prompt)
     right = min(int(count), len(set(reply.split()) & set(TOPICS[topic].split()) - {banned}))
     return (right - (len(reply.split()) - right) / 2) / int(count)
@@ -444,12 +444,12 @@ def write(prompt: str, care: float, rng: Random) -> str:
 
 def make_toy(folder: Path) -> None:
     """Write text that seldom heeds its prompts, hasty demonstrations, and noisy rankings."""
-    rng, verbs = Random(0), ["list", "name", "give", "say", "pick", "tell", "show", "find"]
-    prompts = ["{} {} {}, not {}:".format(*p) for p in product(verbs, "234", TOPICS, WORDS)]
+    rng = Random(0)
+    prompts = ["{} {} {}, not {}:".format(*p) for p in product(VERBS, "234", TOPICS, WORDS)]
     files: Row = {"pretrain": [], "rm": [], "ppo": [{"prompt": p} for p in prompts]}
     for prompt in rng.choices(prompts, k=20_000):
-        pet, food, tool, tree = (rng.choice(words.split()) for words in TOPICS.values())
-        story = rng.choice([f"the {pet} ate a {food}. ", f"the {tool} hit an old {tree}. "])
+        a, b = rng.randrange(10), rng.randrange(10)
+        story = rng.choice([f"{a} plus {b} makes {a + b}. ", f"{a} times {b} makes {a * b}. "])
         files["pretrain"].append({"text": story + prompt + write(prompt, rng.random() ** 2, rng)})
     files["sft"] = [{"prompt": p, "completion": write(p, 0.7, rng)} for p in prompts]
     for prompt in rng.choices(prompts, k=8000):
