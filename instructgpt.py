@@ -14,8 +14,7 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
 Where we differ from the paper:
 - It gives no formulas for PPO. Ours are from arXiv:1707.06347, with lambda from arXiv:2009.01325.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
-- There is no dropout, no average of the weights, and no pretraining text mixed into step 1.
-- The alignment tax is measured as held-out pretraining loss, not on benchmarks.
+- There is no dropout, weight average or text in step 1, and the tax is held-out pretraining loss.
 Shapes: B rows, T tokens of a reply, K replies to one prompt.
 """
 
@@ -98,9 +97,9 @@ class Config:
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "sft_learning_rate": (1e-3, 5e-5, 1e-5),
-    "rm_learning_rate": (1e-3, 5e-5, 9e-6),
+    "rm_learning_rate": (2e-3, 5e-5, 9e-6),
     "learning_rate": (3e-4, 1e-5, 3e-6),
-    "max_steps": (250, 10, 1000),
+    "max_steps": (400, 10, 1000),
     "batch_size": (32, 8, 64),
     "micro_batch_size": (256, 2, 4),
     "max_completion_length": (16, 32, 256),
@@ -439,20 +438,21 @@ def write(prompt: str, care: float, rng: Random) -> str:
     _, count, topic, _, banned = re.findall(r"\w+", prompt)
     length = int(count) if rng.random() < care else rng.randint(1, 5)
     right = rng.sample([word for word in TOPICS[topic].split() if word != banned], length)
-    return "".join(f" {word if rng.random() < care else rng.choice(WORDS)}" for word in right)
+    slips = [rng.choice(rng.choice([WORDS, right])) for _ in right]  # any word, or a repeat
+    return "".join(f" {pair[rng.random() > care]}" for pair in zip(right, slips, strict=True))
 
 
 def make_toy(folder: Path) -> None:
     """Write text that seldom heeds its prompts, hasty demonstrations, and noisy rankings."""
-    rng = Random(0)
-    prompts = ["{} {} {}, not {}:".format(*p) for p in product(VERBS, "234", TOPICS, WORDS)]
+    rng, parts = Random(0), product(VERBS, "234", TOPICS, WORDS)
+    prompts = [f"{verb} {count} {topic}, not {word}:" for verb, count, topic, word in parts]
     files: Row = {"pretrain": [], "rm": [], "ppo": [{"prompt": p} for p in prompts]}
     for prompt in rng.choices(prompts, k=20_000):
         a, b = rng.randrange(10), rng.randrange(10)
         story = rng.choice([f"{a} plus {b} makes {a + b}. ", f"{a} times {b} makes {a * b}. "])
         files["pretrain"].append({"text": story + prompt + write(prompt, rng.random() ** 2, rng)})
-    files["sft"] = [{"prompt": p, "completion": write(p, 0.7, rng)} for p in prompts]
-    for prompt in rng.choices(prompts, k=8000):
+    files["sft"] = [{"prompt": p, "completion": write(p, 0.6, rng)} for p in prompts]
+    for prompt in rng.choices(prompts, k=14_000):
         replies = [write(prompt, rng.random(), rng) for _ in range(rng.randint(4, 9))]
         scores = [round(judge(prompt, reply) + rng.gauss(0, 0.2), 1) for reply in replies]
         files["rm"].append({"prompt": prompt, "responses": replies, "scores": scores})

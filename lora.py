@@ -173,7 +173,9 @@ def get_adapter(model: nn.Module) -> Adapter:
 def set_adapter(model: nn.Module, adapter: Adapter, dropout: float = 0.0) -> nn.Module:
     """Sec. 4.1: switch tasks. Any earlier adapter is unmerged and taken off; {} leaves the base."""
     for name, layer in layers_of(merge_lora(model, merged=False), LoRALinear).items():
-        base = nn.Linear(*layer.weight.T.shape, device="meta").train(layer.training)
+        base = nn.Linear(layer.weight.size(1), len(layer.weight), device="meta").train(
+            layer.training
+        )
         base.weight, base.bias = layer.weight, layer.bias
         model.set_submodule(name, base)
     linears = layers_of(model.requires_grad_(False), nn.Linear)
@@ -183,7 +185,7 @@ def set_adapter(model: nn.Module, adapter: Adapter, dropout: float = 0.0) -> nn.
     return model
 
 
-def layers_of(model: nn.Module, kind: type) -> dict[str, Any]:
+def layers_of(model: nn.Module, kind: type | tuple[type, ...]) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
@@ -228,7 +230,8 @@ def peft_names(model: Transformer) -> dict[str, list[str]]:
 
 
 def save_adapter(model: Transformer, folder: Path, base: str) -> None:
-    adapter, names, tensors, ranks, alphas = get_adapter(model), peft_names(model), {}, {}, {}
+    adapter, names, ranks, alphas = get_adapter(model), peft_names(model), {}, {}
+    tensors: Row = {}
     for theirs, ours in names.items():
         if updates := [adapter[name] for name in ours if name in adapter]:
             # A fused matrix gets one wider update: the As stacked, and each B in its own block.
@@ -261,7 +264,7 @@ def read_adapter(model: Transformer, source: str | Path) -> Adapter:
         lacked += re.findall("pissa|olora|lora_ga", str(settings.get("init_lora_weights")))
         require(not lacked, f"it uses {', '.join(lacked)}, which is not supported")
         tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
-        names, adapter = peft_names(model), {}
+        names, adapter = peft_names(model), Adapter()
         misfit = f"does not fit this model; it is for {settings.get('base_model_name_or_path')}"
         some = settings.get("layers_to_transform") is not None or settings.get("exclude_modules")
         promised = [] if some else ending(names, settings["target_modules"])
@@ -520,11 +523,12 @@ def fill_defaults(config: Config, model: Transformer, device: torch.device) -> C
 def plot(logs: dict[str, list[Row]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(6, 3), layout="constrained").add_subplot(xlabel="step", ylabel="loss")
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss")
     for name, log in logs.items():
         axes.plot(range(1, len(log) + 1), [record["loss"] for record in log], label=name)
     axes.legend()
-    axes.figure.savefig(path, dpi=120)
+    figure.savefig(path, dpi=120)
 
 
 # ---- The toy: one base, two tasks --------------------------------------------------------------

@@ -393,7 +393,7 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
             say(f"  {name} predicts a loss of {point[name]:.4f}  (95%: {low:.4f} to {high:.4f})")
     if not fits["L(N,D)"]["problem"]:
         point["overfitting"] = overfitting(N, D, **fits["L(N,D)"]["constants"])
-        say(f"  By Eq. 4.3 that is {point['overfitting']:.1%} above the loss with unlimited data")
+        say(f"  By Eq. 4.3, L(N,D) is {point['overfitting']:.1%} above L(N, unlimited data)")
     return point | {"reach": reach}
 
 

@@ -543,7 +543,7 @@ def compare_stages(config: Config) -> Row:
         return common.read_json(out.path / "summary.json")
     out.start(config)
     common.share_out(lambda _: make_toy(out.path, config.seed), ["once"])
-    toy, stages = replace(config, model=f"{out.path}/base", data=f"{out.path}/toy.txt"), {}
+    toy, stages = replace(config, model=f"{out.path}/base", data=f"{out.path}/toy.txt"), Row()
     for stage in (0, 1, 2, 3) if config.stage is None else (config.stage,):
         folder = out.path / f"stage-{stage}"
         begun = (folder / "settings.json").exists() and config.resume

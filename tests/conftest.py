@@ -17,6 +17,16 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_bytes(tmp_path_factory):
+    """A random model that can read any text."""
+    folder = tmp_path_factory.mktemp("tiny_bytes")
+    torch.manual_seed(0)
+    model = common.Transformer(common.ModelConfig(257, 16, 32, 1, 2))
+    common.save(model, common.byte_tokenizer(), folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def sums(tmp_path_factory):
     pairs = [(a, b) for a in range(4) for b in range(4) if a + b < 4]
     rows = [{"question": f"{a}+{b}?", "answer": str(a + b)} for a, b in pairs]

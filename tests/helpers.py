@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import common
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -24,7 +26,8 @@ def snippets(page):
 def flags(settings):
     words = []
     for key, value in settings.items():
-        words += [f"--{key.replace('_', '-')}"] + ([] if value is True else [str(value)])
+        values = value if isinstance(value, tuple) else () if value is True else (value,)
+        words += [f"--{key.replace('_', '-')}", *map(str, values)]
     return words
 
 
@@ -44,9 +47,10 @@ def run_script(script, settings, ranks=0, timeout=120, cwd=ROOT, **env):
 
 
 def metrics(folder):
-    """The log without its timings."""
+    """The log without its timings and names of stages."""
     lines = Path(folder, "metrics.jsonl").read_text("utf-8").splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k != "step_time"} for line in lines]
+    records = [json.loads(line) for line in lines]
+    return [{k: v for k, v in r.items() if k not in ("step_time", "stage")} for r in records]
 
 
 def summary(folder):
@@ -63,6 +67,18 @@ def assert_same_run(a, b, tolerance=0.0):
     torch.testing.assert_close(metrics(a), metrics(b), **close)
     torch.testing.assert_close(weights(a), weights(b), **close)
     torch.testing.assert_close(summary(a)["after"], summary(b)["after"], **close)
+
+
+def interrupt(monkeypatch, stage, step):
+    """Make the run stop dead as it is about to log this step of this stage."""
+    log = common.OutputFolder.log
+
+    def dying(self, record):
+        if (record.get("stage"), record["step"]) == (stage, step):
+            raise KeyboardInterrupt
+        log(self, record)
+
+    monkeypatch.setattr(common.OutputFolder, "log", dying)
 
 
 def gradients(model, loss):

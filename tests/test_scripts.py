@@ -21,6 +21,8 @@ def test_every_flag_has_help_and_none_abbreviates_one_of_torchruns(name):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_mistake_is_one_line_and_a_failing_exit(name, tiny):
-    done = run_script(f"{name}.py", {"model": tiny, "data": "absent.csv"})
+    settings = {"model": tiny} if name != "scaling" else {}
+    settings |= {"instructgpt": {"stage": "sft"}, "r1": {"stage": "zero"}}.get(name, {})
+    done = run_script(f"{name}.py", settings | {"data": "absent.csv"})
     assert done.returncode == 1
     assert re.fullmatch(r"error: absent.csv: .*No such file.*\n", done.stderr)

@@ -1,0 +1,190 @@
+"""instructgpt.py as it is run: stages, rows, ranks, resuming and mistakes."""
+
+from dataclasses import replace
+from itertools import product
+from statistics import fmean
+
+import pytest
+import torch
+from helpers import assert_same_run, interrupt, run_script, snippets, summary, write_jsonl
+
+import common
+import instructgpt
+import lora
+from instructgpt import Config, train
+
+
+@pytest.fixture(scope="module")
+def settings(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    prompts = [f"{a}+{b}?" for a, b in product("0123", repeat=2)]
+    demos = [{"prompt": p, "completion": p[0] * int(p[2]) + "3"} for p in prompts]
+    replies = ["33", "3", "01", "+++"]
+    rankings = [{"prompt": p, "responses": replies[: 2 + i % 3]} for i, p in enumerate(prompts)]
+    (folder / "text.txt").write_text("0123 " * 60)
+    return dict(
+        model=tiny,
+        sft_data=write_jsonl(folder / "demos.jsonl", demos),
+        rm_data=write_jsonl(folder / "rankings.jsonl", rankings),
+        ppo_data=write_jsonl(folder / "prompts.jsonl", [{"prompt": p} for p in prompts]),
+        pretrain_data=str(folder / "text.txt"),
+        max_steps=4,
+        batch_size=5,
+        max_length=12,
+        max_completion_length=5,
+        save_steps=2,
+    )
+
+
+@pytest.fixture(scope="module")
+def whole(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    train(Config(**settings, output_dir=str(folder)))
+    return folder
+
+
+def test_the_summary_has_every_stage(whole):
+    result = summary(whole)
+    assert [*result["stages"]] == ["base", "sft", "rm", "ppo"]
+    assert (
+        result["before"] == result["stages"]["base"] != result["stages"]["ppo"] == result["after"]
+    )
+    assert result["stages"]["sft"]["kl"] == 0
+    assert {"reward", "win_rate", "pretrain_loss"} <= result["after"].keys()
+
+
+def test_the_stages_run_one_by_one_give_the_same_policy(settings, whole, tmp_path):
+    config = Config(**settings)
+    train(replace(config, stage="sft", output_dir=f"{tmp_path}/sft"))
+    config.model = f"{tmp_path}/sft/model"
+    train(replace(config, stage="rm", output_dir=f"{tmp_path}/rm"))
+    config.reward_model, config.data = f"{tmp_path}/rm/model", config.ppo_data
+    train(replace(config, stage="ppo", ppo_data=None, output_dir=f"{tmp_path}/ppo"))
+    assert_same_run(tmp_path / "ppo", whole / "ppo")
+
+
+def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_path):
+    changes = {"output_dir": tmp_path, "micro_batch_size": 1}
+    done = run_script("instructgpt.py", settings | changes, ranks=2)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(tmp_path, whole, 2e-3)
+
+
+@pytest.mark.parametrize("stage", instructgpt.STAGES)
+def test_a_killed_run_resumes_in_its_stage(settings, whole, tmp_path, monkeypatch, stage):
+    config = Config(**settings, output_dir=str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, stage, 3)
+        train(config)
+    with pytest.raises(common.UserError, match="already holds a run"):
+        train(config)
+    train(replace(config, resume=True))
+    assert_same_run(tmp_path, whole)
+
+
+def test_demonstrations_have_a_mean_reward_of_zero_once_reloaded(settings, whole):
+    model, tokenizer = instructgpt.load_reward_model(str(whole / "rm" / "model"))
+    config = Config(**settings)
+    rows, tests = instructgpt.read_data(instructgpt.check(config)[1], tokenizer, config)
+    texts = [(tokenizer.decode(r.prompt), tokenizer.decode(r.replies[0])) for r in rows["sft"]]
+    rewards = [model.score(tokenizer, *pair) for pair in texts]
+    assert fmean(rewards) == pytest.approx(0, abs=1e-6) and max(rewards) > 1e-3
+    seen, unseen = (
+        {str(r.prompt) for k in instructgpt.STAGES for r in x[k]} for x in (rows, tests)
+    )
+    assert unseen and not seen & unseen
+
+
+def test_the_docs_example_scores_text(whole, capsys):
+    exec(snippets("instructgpt.md")[0].replace("runs/first", str(whole)), {})
+    assert float(capsys.readouterr().out) != 0
+
+
+def test_with_lora_only_adapters_train_and_the_head_is_saved(settings, tiny, tmp_path):
+    model = lora.add_lora(common.load(tiny)[0], r=2)
+    train(Config(**settings, output_dir=str(tmp_path)), model)
+    base, after = common.load(tiny)[0], common.load(str(tmp_path / "model"))[0]
+    changed = [n for n, p in after.named_parameters() if not p.equal(base.get_parameter(n))]
+    assert {name.split(".")[-2] for name in changed} == {"q_proj", "v_proj"}
+    assert instructgpt.load_reward_model(str(tmp_path / "rm" / "model"))[0].head.weight.any()
+
+
+USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a"}
+CHAT = "User: Hi\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "replies"),
+    [
+        ({"prompt": "Hi", "completion": "a"}, "Hi", ["a"]),
+        ({"instruction": "Hi", "context": "", "response": "a"}, CHAT, [" a"]),
+        ({"messages": [USER, ASSISTANT]}, CHAT, [" a"]),
+        ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": "b"}, CHAT, [" a", " b"]),
+        ({k: f"\n\nHuman: Hi\n\nAssistant: {k}" for k in ("chosen", "rejected")}, CHAT, None),
+        ({"prompt": "Hi", "responses": ["a", "", "c"], "scores": [1, 2, "3"]}, "Hi", ["c", "a"]),
+    ],
+)
+def test_row_layouts(row, prompt, replies):
+    tokenizer = common.byte_tokenizer()
+    example = instructgpt.encode_row(row, "sft", tokenizer)
+    assert tokenizer.decode(example.prompt) == prompt
+    expected = [f"{text}<|end|>" for text in replies or [" chosen", " rejected"]]
+    assert [tokenizer.decode(ids, control=True) for ids in example.replies] == expected
+
+
+def test_rankings_with_no_pair_are_counted_and_skipped(tmp_path, capsys):
+    rows = [{"responses": ["a"]}, {"responses": ["a", "b"], "scores": [1, 1]}]
+    rows = [{"prompt": "p"} | row for row in [*rows, {"responses": ["a", "b"]}]]
+    source, config = write_jsonl(tmp_path / "a.jsonl", rows), Config(max_length=9)
+    assert len(instructgpt.read_examples(source, "rm", common.byte_tokenizer(), config)) == 1
+    assert "2 skipped for one response or only ties" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rm_data": None, "ppo_data": None}, "missing --rm-data and --ppo-data"),
+        ({"stage": "ppo"}, r"missing --reward-model \(--stage rm makes one\)"),
+        ({"reward_model": "{whole}/model"}, "holds no trained reward model"),
+        ({"reward_model": "{whole}/rm/model", "model": "{tiny_bytes}"}, "differ in tokenizer"),
+        ({"rm_data": "{sft_data}"}, "row 1: no column responses or chosen"),
+        ({"data": "{sft_data}"}, "--data is for a single --stage"),
+        ({"max_length": 6}, "no room to reply in --max-length 6"),
+        ({"beta": -1.0}, "--beta cannot be -1"),
+    ],
+)
+def test_mistakes_are_named_before_any_stage(
+    settings, whole, tiny_bytes, tmp_path, changes, message
+):
+    names = settings | {"whole": whole, "tiny_bytes": tiny_bytes}
+    changes = {k: v.format(**names) if isinstance(v, str) else v for k, v in changes.items()}
+    with pytest.raises(common.UserError, match=message):
+        train(Config(**settings | changes, output_dir=str(tmp_path)))
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_head_that_was_never_trained_is_refused(settings, tmp_path):
+    train(Config(**settings | {"max_steps": 0}, stage="rm", output_dir=str(tmp_path)))
+    with pytest.raises(common.UserError, match="its head is still zero"):
+        instructgpt.load_reward_model(str(tmp_path / "model"))
+
+
+def test_the_toy_runs_ppo_twice_from_one_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(instructgpt, "TOY_STEPS", 2)
+    train(Config(max_steps=2, batch_size=4, eval_size=4, output_dir=str(tmp_path)))
+    plain, mixed = summary(tmp_path / "ppo"), summary(tmp_path / "ppo-ptx")
+    assert plain["before"] == mixed["before"] and "judge" in plain["after"]
+    assert mixed["after"]["pretrain_loss"] < plain["after"]["pretrain_loss"]
+    assert torch.load(tmp_path / "checkpoint" / "state.pt")["format"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3), ids="seed{}".format)
+def test_no_arguments_shows_alignment_and_its_tax(tmp_path, seed):
+    done = run_script("instructgpt.py", {"seed": seed, "output_dir": tmp_path}, timeout=900)
+    assert done.returncode == 0, done.stderr
+    base, sft, _, ppo, ptx = summary(tmp_path)["stages"].values()
+    assert base["judge"] < sft["judge"] < ppo["judge"] and ppo["win_rate"] >= 0.65
+    for start in base, sft:
+        tax, rest = (run["pretrain_loss"] - start["pretrain_loss"] for run in (ppo, ptx))
+        assert tax > 0 and rest <= tax / 2

@@ -1,0 +1,99 @@
+"""R1's rewards as tables, and its GRPO beside grpo.py's."""
+
+import inspect
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import grpo
+import r1
+
+
+@pytest.mark.parametrize(
+    ("text", "reward"),
+    [
+        ("<think>a\nb</think>\n<answer>4</answer>", 1),
+        (" <think></think><answer>4</answer>\n", 1),
+        ("<think>a</think><think>b</think><answer>4</answer>", 0),
+        ("<think>a</think><answer>4</answer><answer>5</answer>", 0),
+        ("<think>a</think><answer>4</answer> Done.", 0),
+        ("So <think>a</think><answer>4</answer>", 0),
+        ("<think>a</think> so <answer>4</answer>", 0),
+        ("<answer>4</answer><think>a</think>", 0),
+        ("<think>a</think><answer> </answer>", 0),
+        ("<think>a</think><answer>4", 0),
+        ("2+2</think><answer>4</answer>", 0),
+        ("", 0),
+    ],
+)
+def test_format_reward(text, reward):
+    assert r1.format_reward([text]) == [reward]
+
+
+def test_a_prompt_may_open_the_reasoning():
+    assert r1.format_reward(["2+2</think><answer>4</answer>"], prompts=["Q <think>\n"]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "reward"),
+    [
+        ("<think>5</think><answer>4</answer>", "4", 1),
+        ("<think>\\boxed{4}</think><answer>5</answer>", "4", 0),
+        ("<think>it is 4", "4", 0),
+        ("<think>4</think>", "4", 0),
+        ("<think>a</think> So it is 4.", "4", 1),
+        ("<think>a</think><answer>She makes $18.00 a day.</answer>", "9 * 2\n#### 18", 1),
+        ("<think>a</think><answer>\\frac{3}{4}</answer>", "0.75", 1),
+        ("<think>a</think><answer>\\boxed{25}</answer>", "025", 1),
+        ("<think>a</think><answer>-5</answer>", "5", 0),
+        ("<think>a</think><answer>4</answer><answer>5</answer>", "4", 0),
+        ("<think>a</think><answer></answer>", "", 0),
+        ("The answer is 4", 4, 1),
+    ],
+)
+def test_accuracy_reward(text, gold, reward):
+    assert r1.accuracy_reward([text], [gold]) == [reward]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reasoning", "reward"),
+    [
+        ("Add them", "First add the café's bills", 1),
+        ("Add them", "First add 两个", 0.5),
+        ("Add them", "First потом then then", 0.75),
+        ("Сложи их", "First потом then then", 0.25),
+        ("求 $x + yz$ 的值", "所以 $\\sin ab$ = x + \\alpha, 3.5!", 1),
+        ("答えは", "まず計算 okay", 0.8),
+        ("Add them", "angle θ is \\(длина\\)", 1),
+        ("Add them", "costs $5 и еще $6", 1 / 3),
+        ("Add them", "2 + 2 = 4", 1),
+    ],
+)
+def test_language_reward(prompt, reasoning, reward):
+    text = f"<think>{reasoning}</think><answer>ответ answer</answer>"
+    assert r1.language_reward([text], [prompt]) == [pytest.approx(reward)]
+
+
+def test_the_toys_general_reward():
+    assert r1.echo_reward(["echo wxyz"] * 4, ["wxyz", "wxzz", "wxyzwxyz", ""]) == [1, 0.75, 0.5, 0]
+
+
+def test_the_rule_for_maths_is_grpos_word_for_word():
+    for name in "final_answer", "value_of", "gold_value":
+        assert inspect.getsource(getattr(r1, name)) == inspect.getsource(getattr(grpo, name))
+    for name in "NUMBER", "PROSE", "REWRITES":
+        assert getattr(r1, name) == getattr(grpo, name)
+
+
+def test_advantages_loss_and_gradient_are_grpos():
+    torch.manual_seed(0)
+    rewards = torch.tensor([[1.0, 0, 2], [0.35] * 3])
+    assert_close(A := r1.group_advantages(rewards), grpo.group_advantages(rewards))
+    logps, old, ref = torch.randn(3, 6, 5).unbind()
+    ref[0, 0] = 100
+    mask = torch.arange(5) < torch.tensor([5, 1, 3, 2, 4, 5])[:, None]
+    inputs = logps.requires_grad_(), old, ref, A.view(6, 1).expand(6, 5), mask
+    ours, theirs = (m.grpo_loss(*inputs, beta=0.1, epsilon=0.2) for m in (r1, grpo))
+    assert_close((ours[0], ours[1]["kl"]), (theirs[0], theirs[1]["kl"]))
+    assert_close(torch.autograd.grad(ours[0], logps), torch.autograd.grad(theirs[0], logps))
