@@ -59,7 +59,7 @@ class Config:
     rm_data: str | None = None  # rankings, or chosen and rejected pairs
     ppo_data: str | None = None  # prompts; either file above will also do
     pretrain_data: str | None = None  # text, for PPO-ptx and to measure the tax
-    reward_model: str | None = None  # the folder of a trained one, in place of step 2
+    reward_model: str | None = None  # a trained one, in place of step 2; --stage rm trains it on
     eval_data: str | None = None  # for the last stage; otherwise a tenth of the prompts is held out
 
     sft_epochs: int = 2  # paper: 2 for the model that PPO starts from
@@ -77,7 +77,8 @@ class Config:
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
 
-    max_steps: int | None = None  # PPO's rollouts, and a cap on the other stages; 0 only evaluates
+    ppo_steps: int | None = None  # rollouts (paper: 500)
+    max_steps: int | None = None  # in place of that, and a cap on steps 1 and 2; 0 only evaluates
     batch_size: int | None = None  # prompts a step, over all ranks (paper: 32, 64 and 512)
     micro_batch_size: int | None = None  # rows in a training pass; 8 times as many are sampled
     max_completion_length: int | None = None  # tokens that PPO samples (paper: 1024)
@@ -99,7 +100,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "sft_learning_rate": (1e-3, 5e-5, 1e-5),
     "rm_learning_rate": (2e-3, 5e-5, 9e-6),
     "learning_rate": (3e-4, 1e-5, 3e-6),
-    "max_steps": (400, 10, 1000),
+    "ppo_steps": (120, 10, 500),
+    "max_steps": (None, 10, None),
     "batch_size": (32, 8, 64),
     "micro_batch_size": (256, 2, 4),
     "max_completion_length": (16, 32, 256),
@@ -221,10 +223,8 @@ def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, *, beta: flo
 
 @torch.no_grad()
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[Tensor, Tensor]:
-    """Advantages and returns (B, T), with no discount. After a reply's end the value is 0.
-
-    A_t = delta_t + lambda A_t+1,   where delta_t = R_t + V_t+1 - V_t
-    """
+    """Advantages A_t = (R_t + V_t+1 - V_t) + lambda A_t+1, and returns A + V. All are (B, T)."""
+    # There is no discount, and nothing to be had after a reply's end.
     rewards, values = rewards.where(mask.bool(), 0), values.where(mask.bool(), 0)
     advantages = rewards + F.pad(values[:, 1:], (0, 1)) - values
     for t in reversed(range(mask.size(1) - 1)):
@@ -452,7 +452,7 @@ def make_toy(folder: Path) -> None:
         story = rng.choice([f"{a} plus {b} makes {a + b}. ", f"{a} times {b} makes {a * b}. "])
         files["pretrain"].append({"text": story + prompt + write(prompt, rng.random() ** 2, rng)})
     files["sft"] = [{"prompt": p, "completion": write(p, 0.6, rng)} for p in prompts]
-    for prompt in rng.choices(prompts, k=14_000):
+    for prompt in rng.choices(prompts, k=30_000):
         replies = [write(prompt, rng.random(), rng) for _ in range(rng.randint(4, 9))]
         scores = [round(judge(prompt, reply) + rng.gauss(0, 0.2), 1) for reply in replies]
         files["rm"].append({"prompt": prompt, "responses": replies, "scores": scores})
@@ -513,7 +513,8 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
     before = state["before"] if state else evaluate(stage, models, tests, config)
 
     planned = math.ceil(getattr(config, f"{stage}_epochs", 0) * len(rows[stage]) / size)
-    steps = config.max_steps if stage == "ppo" else min(planned, config.max_steps)
+    asked = (planned or config.ppo_steps) if config.max_steps is None else config.max_steps
+    steps = asked if stage == "ppo" else min(planned, asked)
     if stage != "ppo" and config.stage == "all" and (folder / "summary.json").exists():
         steps = 0  # later stages build on this one, so a resumed run must leave it as it is
     for step in trange(len(out.history) + 1, steps + 1, desc=name, disable=common.rank() > 0):
@@ -578,7 +579,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         run_stage("base", "sft", models, {"sft": rows["pretrain"]}, {"sft": []}, settings)
     runs = {"sft": run_stage("sft", "sft", models, rows, tests, config)} if "sft" in stages else {}
     if "rm" in stages:
-        models.reward = RewardModel(copy.deepcopy(models.policy))
+        models.reward = models.reward or RewardModel(copy.deepcopy(models.policy))
         runs["rm"] = run_stage("rm", "rm", models, rows, tests, config)
     if "ppo" in stages:
         models.reference = copy.deepcopy(models.policy)
@@ -619,8 +620,8 @@ def plot(runs: Row, path: Path) -> None:
 
 def check(config: Config) -> tuple[list[str], Row]:
     """The stages to run, and their files. Whatever one lacks is named before any starts."""
-    stages = STAGES if config.stage == "all" else [config.stage]
-    stages = [stage for stage in stages if not (stage == "rm" and config.reward_model)]
+    stages = ["sft", "ppo"] if config.reward_model else STAGES
+    stages = stages if config.stage == "all" else [config.stage]
     sources = {name: getattr(config, f"{name}_data") for name in [*STAGES, "pretrain"]}
     require(not (config.data and config.stage == "all"), "--data is for a single --stage")
     sources |= {config.stage: config.data} if config.data else {}
@@ -629,7 +630,6 @@ def check(config: Config) -> tuple[list[str], Row]:
         missing.append("--reward-model (--stage rm makes one)")
     require(not missing, f"missing {' and '.join(missing)}")
     require(config.model or not any(sources.values()), "data needs a --model to train")
-    require(stages, "--stage rm makes a reward model, and takes no --reward-model")
     may_be_zero = "beta|lam|seed|ptx_coef|missing_eos_penalty|eval_size|.+_steps"
     for key, value in vars(config).items():
         if type(value) in (int, float) and not (value == 0 and re.fullmatch(may_be_zero, key)):

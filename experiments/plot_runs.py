@@ -34,6 +34,13 @@ def band(axes: Axes, x: Sequence[float], seeds: Sequence[Sequence[float]], label
     axes.fill_between(x, y.min(0), y.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
 
 
+def keep(figure: Figure, results: object, output: Path) -> None:
+    """Save a figure as `output`.png, and its numbers beside it."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output.with_suffix(".png"), dpi=120)
+    common.write_json(output.with_suffix(".json"), results)
+
+
 def main(
     runs: list[Path], /, keys: tuple[str, ...] = ("loss",), output: Path = Path("compared.png")
 ) -> None:

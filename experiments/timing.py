@@ -54,12 +54,12 @@ def measure(side: str, run: Runner, micro_batch_size: int, work: Any) -> Row:
     }
 
 
-def compare(contenders: list[tuple[str, Runner, int]], work: Any) -> None:
+def compare(contenders: list[tuple[str, Runner, int]], work: Any, peer: str = "TRL") -> None:
     jobs = [(*c, work) for c in sorted(contenders, key=lambda c: c[2])]  # the sides take turns
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         results = pool.starmap(measure, jobs, chunksize=1)
-    best = min(r["median_seconds"] for r in results if r["side"] == "TRL")
-    print("\nside        micro-batch   s a step   against TRL's best   peak GB")
+    best = min(r["median_seconds"] for r in results if r["side"] == peer)
+    print(f"\nside        micro-batch   s a step   against {peer}'s best   peak GB")
     for r in results:
         seconds = r["median_seconds"]
         print(f"{r['side']:<12}{r['micro_batch_size']:>11}{seconds:>11.1f}", end="")

@@ -1,0 +1,106 @@
+"""The time and memory of a step of PPO, of GRPO and of DPO, on the same replies.
+
+    python -m experiments.instructgpt_cost --data text.txt
+
+The replies are cut from a text, so sampling, which only DPO is spared, is left out. PPO and GRPO
+both ask a reward model: GRPO drops the value model, and DPO the reward model too.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import tyro
+
+import common
+import dpo
+import grpo
+import instructgpt
+from common import Ids, Row
+from experiments.timing import compare
+
+
+@dataclass
+class Work:
+    data: str
+    model: str = "distilbert/distilgpt2"
+    prompts: int = 2  # each has 4 replies
+    tokens: int = 32  # of a prompt, and of a reply
+    steps: int = 3
+    output: Path = Path("docs/results/instructgpt_cost.json")
+
+
+def prepare(work: Work) -> tuple[instructgpt.Models, list[Ids], list[Ids]]:
+    policy, tokenizer = common.load(work.model)
+    ids = tokenizer.encode(common.read_rows(work.data, ["text"], whole=True)[0]["text"])
+    pieces = [ids[i * work.tokens :][: work.tokens] for i in range(5 * work.prompts)]
+    prompts = [prompt for prompt in pieces[: work.prompts] for _ in range(4)]
+    reference = copy.deepcopy(policy).requires_grad_(False)
+    return (
+        instructgpt.Models(tokenizer, policy, reference=reference),
+        prompts,
+        pieces[work.prompts :],
+    )
+
+
+def timed(step: Callable[[], object], work: Work) -> Row:
+    seconds = []
+    for _ in range(work.steps + 1):
+        started = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - started)
+    return {"seconds": seconds}
+
+
+def run_ppo(work: Work, size: int, _: str) -> Row:
+    models, prompts, replies = prepare(work)
+    models.reward = instructgpt.RewardModel(copy.deepcopy(models.policy))
+    models.value = copy.deepcopy(models.reward)
+    optimizers: list = [grpo.make_optimizer(model, 1e-6) for model in (models.policy, models.value)]
+    config = instructgpt.Config(micro_batch_size=size, num_mini_batches=1)
+    rows = [instructgpt.Example(prompt, [], []) for prompt in prompts]
+
+    def step() -> None:
+        with patch.object(common, "generate", return_value=replies):
+            episodes = instructgpt.rollout(models, rows, 1, config)
+        instructgpt.ppo_step(models, optimizers, episodes, [], config)
+
+    return timed(step, work)
+
+
+def run_grpo(work: Work, size: int, _: str) -> Row:
+    models, prompts, replies = prepare(work)
+    reward, optimizer = grpo.RewardModel(models.policy), grpo.make_optimizer(models.policy, 1e-6)
+    config = grpo.Config(num_generations=4, micro_batch_size=size)
+    pairs = zip(prompts, replies, strict=True)
+    samples = [grpo.Sample(prompt, reply, [], [len(reply) - 1]) for prompt, reply in pairs]
+
+    def step() -> None:
+        grpo.update(models.policy, models.reference, optimizer, reward.rescore(samples), config)
+
+    return timed(step, work)
+
+
+def run_dpo(work: Work, size: int, _: str) -> Row:
+    models, prompts, replies = prepare(work)
+    pairs = [dpo.Pair(prompts[i], replies[i], replies[i + 1], i) for i in range(0, len(prompts), 2)]
+    optimizer = dpo.make_optimizer(models.policy, 1e-6)
+    config = dpo.Config(beta=0.1, micro_batch_size=size // 2)
+
+    def step() -> None:
+        dpo.backward(models.policy, models.reference, pairs, {}, config)
+        dpo.optimizer_step(optimizer)
+
+    return timed(step, work)
+
+
+def main(work: Work) -> None:
+    size = 4 * work.prompts
+    compare([("PPO", run_ppo, size), ("GRPO", run_grpo, size), ("DPO", run_dpo, size)], work, "PPO")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Work, description=__doc__))

@@ -1,0 +1,131 @@
+"""More of Kaplan's figures, from small models that read a text as bytes.
+
+    python -m experiments.scaling_figures --data novels.txt
+
+Shape at fixed N (Fig. 5), early stopping on limited data (Fig. 9), learning curves and L(N, S)
+(Figs. 2 and 4), and steps against examples (Fig. 10).
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+
+import torch
+import tyro
+
+import common
+import scaling
+from common import ModelConfig, Row, Transformer
+from experiments.plot_runs import keep, panels
+from scaling import LAWS, count_params
+
+# Width, layers and heads
+SHAPES = [(64, 1, 4), (48, 2, 3), (32, 4, 2), (24, 7, 3), (48, 2, 1), (48, 2, 6)]
+
+
+@dataclass
+class Settings:
+    data: str
+    steps: int = 1000  # of a learning curve
+    widths: tuple[int, ...] = (16, 32, 64)
+    sequences: tuple[int, ...] = (100, 300, 900)  # in the limited data sets
+    batches: tuple[int, ...] = (2, 4, 8, 16, 32, 64)
+    target: float = 2.2  # the loss that the batch sizes race to
+    seed: int = 0
+    output: Path = Path("docs/results/scaling_figures")
+
+
+class Study:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.every = settings, max(1, settings.steps // 50)
+        self.config = scaling.Config(settings.data, eval_size=256, seed=settings.seed)
+        self.text, self.test = scaling.read_text(self.config, common.byte_tokenizer())
+
+    def curve(self, width: int, batch: int = 16, sequences: int | None = None) -> Iterator[Row]:
+        """An endless run at a constant learning rate, so that any point of it could be the end."""
+        model = scaling.make_model(257, width, 2, self.settings.seed)
+        rate, pool = 0.2 / width * (batch / 16) ** 0.5, self.text[:sequences]
+        optimizer, step = (
+            torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), weight_decay=0),
+            0,
+        )
+        while step := step + 1:
+            optimizer.param_groups[0]["lr"] = rate * min(1, step / 20)
+            scaling.sequence_loss(model, pool[torch.randint(len(pool), (batch,))]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % self.every == 0:
+                loss = scaling.held_out_loss(model, self.test, 256)
+                yield {"params": count_params(model), "steps": step, "batch": batch, "loss": loss}
+
+    def shapes(self) -> list[Row]:
+        runs = []
+        for width, layers, heads in SHAPES:  # the MLP takes up what attention leaves of 55,000
+            inner = round((55_000 / layers - 4 * width**2) / (3 * width))
+            torch.manual_seed(self.settings.seed)
+            model = Transformer(ModelConfig(257, width, inner, layers, heads))
+            run = scaling.train_one(
+                model, 512 * self.settings.steps, self.text, self.test, self.config
+            )
+            runs.append(run | {"layers": layers, "heads": heads})
+        return runs
+
+    def limited_data(self) -> Row:
+        runs = []
+        for width, sequences in product(self.settings.widths, self.settings.sequences):
+            best: Row = {}
+            for point in islice(self.curve(width, sequences=sequences), 100):
+                best = point if not best or point["loss"] < best["loss"] else best
+                if point["steps"] >= best["steps"] + 8 * self.every:
+                    break
+            runs.append(best | {"tokens": 64 * sequences})
+        return {"runs": runs, "fit": scaling.fit(LAWS["L(N,D)"], runs)}
+
+    def learning_curves(self) -> Row:
+        """L(N, S) is fitted to the curves' first 30%, after warm-up, and asked for their ends."""
+        curves = [[*islice(self.curve(width), 50)] for width in self.settings.widths]
+        found = scaling.fit(LAWS["L(N,S)"], [point for curve in curves for point in curve[2:15]])
+        for *_, end in curves if "constants" in found else []:
+            end["predicted"] = scaling.loss_of_n_s(
+                end["params"], end["steps"], **found["constants"]
+            )
+        return {"curves": curves, "fit": found}
+
+    def batch_sizes(self) -> Row:
+        runs: list[Row] = []
+        for batch in self.settings.batches:  # one that never reaches the target is left out
+            curve = islice(self.curve(32, batch), 250)
+            runs += islice((point for point in curve if point["loss"] <= self.settings.target), 1)
+        return {"runs": runs, "fit": scaling.fit(LAWS["S(B)"], runs)}
+
+
+def main(settings: Settings) -> None:
+    study = Study(settings)
+    shapes, limited = study.shapes(), study.limited_data()
+    learning, batches = study.learning_curves(), study.batch_sizes()
+
+    figure, (shape, data, curves, trade) = panels(4)
+    names = ["{layers} x {width}, {heads} heads".format(**run) for run in shapes]
+    shape.plot([run["loss"] for run in shapes], names, "o")
+    shape.set(xlabel="loss at N = 55,000")
+    for curve in learning["curves"]:
+        N, end = curve[0]["params"], curve[-1]
+        runs = [run for run in limited["runs"] if run["params"] == N]
+        data.loglog([run["tokens"] for run in runs], [run["loss"] for run in runs], "o-")
+        [line] = curves.loglog(
+            [p["steps"] for p in curve], [p["loss"] for p in curve], label=f"N = {N:,}"
+        )
+        curves.loglog(end["steps"], end.get("predicted", end["loss"]), "*", color=line.get_color())
+    data.set(xlabel="tokens in the data set", ylabel="early-stopped loss")
+    curves.set(xlabel="step (star: predicted)", ylabel="loss")
+    curves.legend()
+    steps = [run["steps"] for run in batches["runs"]]
+    trade.loglog([run["steps"] * run["batch"] for run in batches["runs"]], steps, "o-")
+    trade.set(xlabel="sequences read", ylabel=f"steps to a loss of {settings.target}")
+    results = {"shapes": shapes, "limited_data": limited, "curves": learning, "batches": batches}
+    keep(figure, results, settings.output)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Settings, description=__doc__))
