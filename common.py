@@ -684,7 +684,7 @@ class OutputFolder:
 
     def start(self, config: Any) -> Row:
         """Record the settings. Returns what was last given to `save`, or {} for a new run."""
-        self.config, state = asdict(config), {}
+        self.config, state = json.loads(json.dumps(asdict(config), default=str)), {}  # no tuples
         if self.checkpoint.exists():
             with blame(self.checkpoint):
                 state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)

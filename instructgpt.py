@@ -12,9 +12,9 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
     Step 3, Eq. 2     PPO and PPO-ptx            token_rewards to ppo_step      --stage ppo
 
 Where we differ from the paper:
-- It gives no formulas for PPO. Ours are from arXiv:1707.06347, with lambda from arXiv:2009.01325.
+- It gives no formulas for PPO. Ours follow arXiv:1707.06347 and openai/lm-human-preferences.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
-- There is no dropout, weight average or text in step 1, and the tax is held-out pretraining loss.
+- SFT has no dropout or pretraining text, PPO no weight average, and the tax is a held-out loss.
 Shapes: B rows, T tokens of a reply, K replies to one prompt.
 """
 
@@ -28,7 +28,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -59,7 +58,7 @@ class Config:
     rm_data: str | None = None  # rankings, or chosen and rejected pairs
     ppo_data: str | None = None  # prompts; either file above will also do
     pretrain_data: str | None = None  # text, for PPO-ptx and to measure the tax
-    reward_model: str | None = None  # a trained one, in place of step 2; --stage rm trains it on
+    reward_model: str | None = None  # a trained one, in place of step 2 or for it to go on from
     eval_data: str | None = None  # for the last stage; otherwise a tenth of the prompts is held out
 
     sft_epochs: int = 2  # paper: 2 for the model that PPO starts from
@@ -69,10 +68,10 @@ class Config:
     learning_rate: float | None = None  # the policy's in PPO; constant after the warm-up
     warmup_steps: int = 10  # of PPO (paper: 10)
     beta: float = 0.02  # weight of the KL penalty (paper: 0.02)
-    ptx_coef: float = 1.0  # gamma, weight of the pretraining loss; 0 is plain PPO
+    ptx_coef: float = 1.0  # gamma, weight of the loss on any --pretrain-data; 0 is plain PPO
     ptx_ratio: int = 1  # pretraining examples an episode (paper: 8)
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon, and a value's change to +- epsilon
-    lam: float = 0.95  # GAE's lambda
+    lam: float = 0.95  # GAE's lambda, from arXiv:2009.01325
     num_mini_batches: int = 4  # updates that share one rollout out among them (paper: 8)
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
@@ -224,7 +223,7 @@ def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, *, beta: flo
 @torch.no_grad()
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[Tensor, Tensor]:
     """Advantages A_t = (R_t + V_t+1 - V_t) + lambda A_t+1, and returns A + V. All are (B, T)."""
-    # There is no discount, and nothing to be had after a reply's end.
+    # PPO's Eqs. 11-12, with no discount. Nothing is to be had after a reply's end.
     rewards, values = rewards.where(mask.bool(), 0), values.where(mask.bool(), 0)
     advantages = rewards + F.pad(values[:, 1:], (0, 1)) - values
     for t in reversed(range(mask.size(1) - 1)):
@@ -322,7 +321,7 @@ def ppo_step(
             totals += share / M * torch.stack([L_pi, L_V, clip["clip_ratio"]]).detach()
         if texts:  # PPO-ptx: + gamma E[log pi(x)] over the pretraining text
             next_token_loss(models.policy, texts[m::M], config, weight=config.ptx_coef)
-        grad_norm, _ = map(optimizer_step, optimizers)
+        grad_norm, _ = [optimizer_step(optimizer) for optimizer in optimizers]
 
     if dist.is_initialized():
         dist.all_reduce(totals)
@@ -344,7 +343,9 @@ def as_turns(value: Any, role: str) -> list[Row]:
         _, *parts = re.split(r"\n\n(Human|Assistant): ?", value)
         roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
         return [{"role": r, "content": text} for r, text in zip(roles, parts[1::2], strict=True)]
-    return value if isinstance(value, list) else [{"role": role, "content": str(value or "")}]
+    if isinstance(value, list):  # if the user spoke last, the reply is still empty
+        return value + as_turns("", role) * (role == "assistant" and value[-1]["role"] == "user")
+    return [{"role": role, "content": "" if value is None else str(value)}]
 
 
 def encode_row(row: Row, stage: str, tokenizer: Tokenizer) -> Example:
@@ -359,11 +360,11 @@ def encode_row(row: Row, stage: str, tokenizer: Tokenizer) -> Example:
     chats = [as_turns(side, "assistant") for side in sides]
 
     prompt, context = row.get(asked) or "", row.get("input") or row.get("context")
-    if asked in ("instruction", "question"):  # a user's turn, where "prompt" is text to go on from
+    if context or asked in ("instruction", "question"):  # a user's turn, not text to go on from
         prompt = as_turns(f"{prompt}\n\n{context}" if context else prompt, "user")
     if chats and len(chats[0]) > 1:  # whole dialogues, of which only the last turn is the reply
         prompt = chats[0][:-1] if all(chat[:-1] == chats[0][:-1] for chat in chats) else ""
-    if not as_turns(prompt, "user")[-1]["content"].strip():
+    if not (prompt[-1]["content"] if isinstance(prompt, list) else prompt).strip():
         return Example([], [], [])
     space = "" if isinstance(prompt, str) or tokenizer.template else " "  # after "Assistant:"
     texts = [(float(label), chat[-1]["content"]) for label, chat in zip(labels, chats, strict=True)]
@@ -439,7 +440,7 @@ def write(prompt: str, care: float, rng: Random) -> str:
     length = int(count) if rng.random() < care else rng.randint(1, 5)
     right = rng.sample([word for word in TOPICS[topic].split() if word != banned], length)
     slips = [rng.choice(rng.choice([WORDS, right])) for _ in right]  # any word, or a repeat
-    return "".join(f" {pair[rng.random() > care]}" for pair in zip(right, slips, strict=True))
+    return "".join(f" {b if rng.random() > care else a}" for a, b in zip(right, slips, strict=True))
 
 
 def make_toy(folder: Path) -> None:
@@ -515,7 +516,7 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
     planned = math.ceil(getattr(config, f"{stage}_epochs", 0) * len(rows[stage]) / size)
     asked = (planned or config.ppo_steps) if config.max_steps is None else config.max_steps
     steps = asked if stage == "ppo" else min(planned, asked)
-    if stage != "ppo" and config.stage == "all" and (folder / "summary.json").exists():
+    if stage != "ppo" and config.stage == "all" and state and (folder / "summary.json").exists():
         steps = 0  # later stages build on this one, so a resumed run must leave it as it is
     for step in trange(len(out.history) + 1, steps + 1, desc=name, disable=common.rank() > 0):
         started, batch = time.perf_counter(), common.batch_at(rows[stage], step, size, config.seed)
@@ -564,12 +565,11 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     else:
         policy, tokenizer = common.load(config.model)
     config = fill_defaults(replace(config, output_dir=str(out.path)), model or policy, device)
-    place = partial(common.place, device=device, config=config)
-    models = Models(tokenizer, place(model or policy))
+    models = Models(tokenizer, common.place(model or policy, device, config))
     if config.reward_model:
         models.reward, theirs = load_reward_model(config.reward_model)
         require(theirs.bytes == tokenizer.bytes, "--reward-model and --model differ in tokenizer")
-        place(models.reward.to(device).body)
+        common.place(models.reward.to(device).body, device, config)
     rows, tests = read_data(sources, tokenizer, config)
     out.start(config)
     out.save()  # the settings alone, for --resume to check: each stage has its own checkpoint
@@ -593,11 +593,11 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     before, figures = runs[last]["before"], {name: run["after"] for name, run in runs.items()}
     if config.stage == "all":  # only now is there a reward model to measure the base model by
         base, _ = common.load(config.model or str(out.path / "base" / "model"))
-        before = evaluate("ppo", replace(models, policy=place(base)), tests, config)
-        figures = {"base": before} | figures | {"sft": figures["sft"] | runs[last]["before"]}
+        models.policy, figures["sft"] = common.place(base, device, config), figures["sft"] | before
+        figures = {"base": (before := evaluate("ppo", models, tests, config))} | figures
         keys = [key for key in ("reward", "judge", "win_rate", "pretrain_loss") if key in before]
         say(" " * 8 + "".join(f"{key:>15}" for key in keys))
-        for name in filter("rm".__ne__, figures):
+        for name in [name for name in figures if name != "rm"]:
             say(f"{name:<8}" + "".join(f"{figures[name][key]:>15.3f}" for key in keys))
     for record in (record for run in runs.values() for record in run["history"]):
         out.log(record)
@@ -626,10 +626,9 @@ def check(config: Config) -> tuple[list[str], Row]:
     require(not (config.data and config.stage == "all"), "--data is for a single --stage")
     sources |= {config.stage: config.data} if config.data else {}
     missing = [f"--{stage}-data" for stage in stages if config.model and not sources[stage]]
-    if config.stage == "ppo" and not config.reward_model:
-        missing.append("--reward-model (--stage rm makes one)")
+    require(stages != ["ppo"] or config.reward_model, "no --reward-model: --stage rm makes one")
     require(not missing, f"missing {' and '.join(missing)}")
-    require(config.model or not any(sources.values()), "data needs a --model to train")
+    require(config.model or not any([*sources.values(), config.eval_data]), "data needs a --model")
     may_be_zero = "beta|lam|seed|ptx_coef|missing_eos_penalty|eval_size|.+_steps"
     for key, value in vars(config).items():
         if type(value) in (int, float) and not (value == 0 and re.fullmatch(may_be_zero, key)):
@@ -641,6 +640,7 @@ def fill_defaults(config: Config, policy: Transformer, device: torch.device) -> 
     size = sum(p.numel() for p in policy.parameters())
     column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
     chosen: Row = {k: row[column] for k, row in DEFAULTS.items() if getattr(config, k) is None}
+    chosen |= {"max_steps": config.max_steps} if config.ppo_steps else {}  # do not overrule it
     say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v}" for k, v in chosen.items()))
     config = replace(config, **chosen)
     return replace(config, max_length=min(config.max_length, policy.config.max_position_embeddings))

@@ -1,4 +1,4 @@
-"""DeepSeek-R1: incentivizing reasoning by RL (arXiv:2501.12948). Sections are those of its v1.
+"""DeepSeek-R1: reasoning by RL (arXiv:2501.12948). Sections are v1's, settings v2's.
 
 Reward right answers and nothing else, and a base model comes to reason at length: R1-Zero. But
 its reasoning is hard to read. R1 mends that in four stages, and then teaches smaller models.
@@ -16,7 +16,7 @@ its reasoning is hard to read. R1 mends that in four stages, and then teaches sm
 
 Where we differ from the paper:
 - Its Eqs. 1-2 print ratios of whole outputs, which would overflow. Ours are a token's, as in GRPO.
-- A rollout gives one update, not 16. There is no top-p, and no reward for harmlessness.
+- A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
 """
 
 import copy
@@ -211,8 +211,9 @@ def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list
     for prompt, text in zip(prompts or [""] * len(completions), completions, strict=True):
         text = "<think>" + text if str(prompt).rstrip().endswith("<think>") else text
         parts = [part.strip() for part in re.split(r"(</?(?:think|answer)>)", text)]
-        tagged = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]
-        rewards.append(float(tagged and parts[6] != "" and not any(parts[::4])))
+        tags, outside, answer = parts[1::2], parts[::4], parts[6:7]
+        tagged = tags == ["<think>", "</think>", "<answer>", "</answer>"]
+        rewards.append(float(tagged and any(answer) and not any(outside)))
     return rewards
 
 
@@ -268,16 +269,17 @@ class Task:
         return common.share_out(sample, range(len(rows)), max(1, 8 * config.micro_batch_size // G))
 
     def grade(self, row: Row, texts: list[str]) -> list[Row]:
-        """One row's completions, with their rewards. A function is called as TRL would call it."""
+        """One row's completions, with their rewards. A function gets every column as a list."""
         columns = {name: [value] * len(texts) for name, value in row.items()}
         columns["prompts"], summaries = columns["prompt"], [split_reply(t)[1] for t in texts]
         marks: Row = {"completion": texts, "format": format_reward(texts)}
         marks["consistency"] = language_reward(texts, columns["prompts"])
         with blame("the reward function"):
             if row["is_general"]:
-                marks["general"] = scores = self.general_reward(completions=summaries, **columns)
+                key, scores = "general", self.general_reward(completions=summaries, **columns)
             else:
-                marks["accuracy"] = scores = self.reward(completions=texts, **columns)
+                key, scores = "accuracy", self.reward(completions=texts, **columns)
+            marks[key] = scores = [float(score) for score in scores]
             sound = len(scores) == len(texts) and all(map(math.isfinite, scores))
             require(sound, f"{scores} is not one finite number for each of {len(texts)} replies")
         return [{key: values[i] for key, values in marks.items()} for i in range(len(texts))]
@@ -312,11 +314,12 @@ def reject(task: Task, teacher: Any, rows: list[Row], general: list[Row], file: 
         faults = {"ill-formed": not s["format"], "wrong": s["accuracy"] <= 0}
         faults |= {"in mixed languages": s["consistency"] < 1, "with code": "```" in text}
         faults["with a long paragraph"] = max(map(len, text.split("\n"))) > 1000
-        counts[fault := next(filter(faults.__getitem__, faults), "kept")] += 1
-        if fault == "kept":
-            kept[s["prompt"], text] = s
+        fault = next((name for name, found in faults.items() if found), "kept")
+        counts[fault] += 1
+        kept |= {(s["prompt"], text): s} if fault == "kept" else {}
+    advice = "None is kept: try --stage cold-start on traces, or --stage rejection-sft on more"
     say(report := "Of the samples, " + ", ".join(f"{n} {what}" for what, n in counts.items()))
-    require(kept, f"{report}. None is kept: give --cold-start-data, or more --rejection-prompts")
+    require(kept, f"{report}. {advice}")
     write_rows(rows := [*kept.values(), *general], "prompt completion answer", file)
     return rows
 
@@ -343,19 +346,21 @@ def tidy(row: Row) -> Row:
         start, _, reply = reply.replace("\n\nHuman:", "\n\nUser:").rpartition("\n\nAssistant:")
         prompt = start.removeprefix("\n\nUser:").strip()
     elif isinstance(reply, list):
-        prompt, reply = reply[:-1] or prompt, reply[-1]["content"]
+        is_open = reply[-1].get("role") == "user"  # nobody has answered yet
+        prompt, reply = (reply, "") if is_open else (reply[:-1] or prompt, reply[-1]["content"])
     if isinstance(prompt, list):  # earlier turns become part of one question
         turns = [f"{turn['role'].title()}: {turn['content']}" for turn in prompt]
         prompt = "\n\n".join(turns).removeprefix("User: ")
     require(str(prompt or "").strip(), f"no prompt in {' or '.join(PROMPTS)}, among {[*row]}")
     prompt = "\n\n".join(filter(None, [str(prompt), row.get("input") or row.get("context")]))
-    answer, reply = "" if answer is None else str(answer), str(reply or "").strip()
-    if not reply and ("####" in answer or "\\boxed{" in answer):  # a worked solution is a trace
-        work = re.sub(r"<<.*?>>", "", answer.partition("####")[0]).strip()  # GSM8K's calculator
-        reply = f"<think>{work}</think><answer>{final_answer(answer)}</answer>"
-    if reply and "</think>" not in reply:
-        reply = f"<think></think><answer>{reply}</answer>"
-    return row | {"prompt": prompt, "answer": answer, "completion": reply}
+    answer, reply = (str(x) if isinstance(x, str | int | float) else "" for x in (answer, reply))
+    worked = reply or str(row.get("solution") or answer)
+    if "</think>" not in worked and re.search(r"\\boxed\{|#### .+\s*$", worked):  # make it a trace
+        work = re.sub(r"<<.*?>>|####.*\s*$", "", worked).strip()  # <<2+2=4>> is GSM8K's calculator
+        reply = f"<think>{work}</think><answer>{final_answer(worked)}</answer>"
+    if reply.strip() and "</think>" not in reply:
+        reply = f"<think></think><answer>{reply.strip()}</answer>"
+    return row | {"prompt": prompt, "answer": answer, "completion": reply.strip()}
 
 
 def read(source: str, needed: str, task: Task, tokenizer: Tokenizer, general: bool) -> list[Row]:
@@ -380,11 +385,8 @@ def read_data(task: Task, tokenizer: Tokenizer, config: Config) -> Row:
     needs = dict(data="completion" if config.stage in ("cold-start", "distill") else gold)
     needs |= dict(cold_start_data="completion", general_data="completion")
     needs |= dict(general_prompts="prompt", eval_data=gold)
-    files = {
-        name: read(source, needed, task, tokenizer, general="general" in name)
-        for name, needed in needs.items()
-        if (source := getattr(config, name))
-    }
+    given = {name: source for name in needs if (source := getattr(config, name))}
+    files = {k: read(given[k], needs[k], task, tokenizer, general="general" in k) for k in given}
     files.setdefault("general_prompts", files.get("general_data", []))
     held = []
     for rows in files["data"], files["general_prompts"] if task.general_reward else []:
@@ -392,7 +394,7 @@ def read_data(task: Task, tokenizer: Tokenizer, config: Config) -> Row:
         hashed = sorted(by_prompt, key=lambda prompt: Random(prompt).random())
         held.append([by_prompt[p] for p in hashed[: min(math.ceil((len(hashed) - 1) / 10), 1000)]])
     held[0] = files.pop("eval_data", held[0])
-    task.tests = [row for rows in held for row in rows[: config.eval_size]]
+    task.tests = [row for rows in held for row in rows[: task.config.eval_size]]
     unseen = {row["prompt"] for rows in held for row in rows}
     for name, rows in files.items():
         files[name] = [row for row in rows if row["prompt"] not in unseen]
@@ -473,20 +475,21 @@ def rl_backward(policy: Transformer, reference: Transformer, samples: list, conf
 
 
 def sft_backward(model: Any, rows: list[Row], task: Task) -> Row:
-    """The gradient of the mean next-token loss on the rows' completions."""
-    (policy, tokenizer), pairs = model, []
+    """The gradient of the mean next-token loss on the completions. It counts those it cuts."""
+    (policy, tokenizer), pairs, cut = model, [], 0
     for row in rows:
         prompt, opening = task.ask(tokenizer, row)
         text = ("" if tokenizer.template else " ") + row["completion"].removeprefix(opening)
         reply = tokenizer.encode(text) + tokenizer.stop_ids[:1]
         pairs.append((prompt, reply[: task.config.max_length - len(prompt)]))
+        cut += len(pairs[-1][1]) < len(reply)
 
     def part(micro: list) -> list[float]:
         logps, _ = common.completion_logps(policy, [p for p, _ in micro], [r for _, r in micro])
         (loss := -logps.sum() / sum(len(reply) for _, reply in pairs)).backward()
         return [loss.item()]
 
-    return {"loss": sum(common.share_out(part, pairs, task.config.micro_batch_size))}
+    return {"loss": sum(common.share_out(part, pairs, task.config.micro_batch_size)), "cut": cut}
 
 
 def optimizer_step(optimizer: torch.optim.Optimizer, learning_rate: float) -> Row:
@@ -512,14 +515,14 @@ def run_stage(name: str, model: Any, rows: list[Row], task: Task, config: Config
     weights = [p for p in policy.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0, fused=True)
     reference = copy.deepcopy(policy).requires_grad_(False) if is_rl else None
-    parts, state = [policy, optimizer, reference][: 2 + is_rl], out.start(config)
+    parts, state = [policy, optimizer] + ([reference] if is_rl else []), out.start(config)
     for part, saved in zip(parts, state.pop("parts", []), strict=False):
         part.load_state_dict(saved)
-    if config.stage != name and (folder / "summary.json").exists():  # later stages build on it
+    if config.stage != name and state and (folder / "summary.json").exists():  # others build on it
         return common.read_json(folder / "summary.json") | {"history": out.history}
     before = state["before"] if state else task.evaluate(model)
 
-    planned = steps = math.ceil(config.sft_epochs * len(rows) / size)
+    planned = math.ceil(config.sft_epochs * len(rows) / size)
     steps = config.rl_steps // (1 if name == "zero" else 3) if is_rl else planned
     if config.max_steps is not None:
         steps = config.max_steps if is_rl else min(planned, config.max_steps)
@@ -559,8 +562,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     inputs = replace(config, **make_toy(out.path, config.seed)) if toy else config
     base, tokenizer = common.load(inputs.model)
     base, other = model or base, inputs.teacher or inputs.student
-    config = fill_defaults(replace(config, output_dir=str(out.path)), base, device)
     second: Any = common.load(other) if other else (base, tokenizer)  # the student, or the teacher
+    n = min(config.max_length, *(m.config.max_position_embeddings for m in (base, second[0])))
+    config = fill_defaults(replace(config, output_dir=str(out.path), max_length=n), base, device)
     reward, preference = load_function(config.reward), load_function(config.general_reward)
     task = Task(config, reward or accuracy_reward, echo_reward if toy else preference, [])
     data = read_data(task, tokenizer, inputs)
@@ -623,7 +627,8 @@ def check(config: Config) -> None:
     missing = [f"--{key.replace('_', '-')}" for key in needed if not getattr(config, key)]
     if config.stage == "final-rl" and not (config.general_prompts or config.general_data):
         missing.append("--general-prompts")
-    require(not missing or not (config.model or config.data), f"missing {', '.join(missing)}")
+    toy = not any([config.model, config.data, config.student, config.general_data])
+    require(toy or not missing, f"missing {', '.join(missing)}")
     require(config.stage == "rejection-sft" or not config.teacher, "--teacher is for rejection-sft")
     require(config.num_generations > 1, "--num-generations must be 2 or more, to compare a group")
     may_be_zero = "beta|seed|language_weight|eval_size|(max|warmup|eval|save)_steps"
@@ -636,8 +641,8 @@ def fill_defaults(config: Config, policy: Transformer, device: torch.device) -> 
     size = sum(p.numel() for p in policy.parameters())
     column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
     chosen: Row = {k: row[column] for k, row in DEFAULTS.items() if getattr(config, k) is None}
+    chosen |= {"max_steps": config.max_steps} if config.rl_steps else {}  # do not overrule it
     say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v!r}" for k, v in chosen.items()))
-    chosen["max_length"] = min(config.max_length, policy.config.max_position_embeddings)
     return replace(config, **chosen)
 
 

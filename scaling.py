@@ -20,6 +20,7 @@ Where we differ from the paper:
 - D counts tokens seen once, as in Chinchilla. The paper's D is reused until early stopping.
 - Warm-up and learning rate follow the model's size, and each schedule ends with its run.
 - L(C) is at one batch size (Eq. 3.3), and L(N) is at the most data tried, short of convergence.
+- Chinchilla's form gets Kaplan's N too, though Chinchilla's own N counts the embeddings.
 - The fit is Chinchilla's: a Huber loss on log L. The paper does not say how it fitted.
 """
 
@@ -31,6 +32,7 @@ import sysconfig
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -102,7 +104,7 @@ def count_flops(N: Number, D: Number) -> Number:
 def make_model(vocab_size: int, width: int, layers: int, seed: int) -> Transformer:
     """About 12 * layers * width^2 weights (Eq. 2.1): SwiGLU has 3 matrices of 8/3 the width."""
     torch.manual_seed(seed)
-    head = next(size for size in (64, 32, 16, 8) if width % size == 0 and size <= max(8, width / 4))
+    head = max([8, *(size for size in (16, 32, 64) if width % size == 0 and 4 * size <= width)])
     return Transformer(common.ModelConfig(vocab_size, width, 8 * width // 3, layers, width // head))
 
 
@@ -122,7 +124,7 @@ def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, con
     started, N, width = time.perf_counter(), count_params(model), model.config.hidden_size
     batch_tokens = config.batch_size * config.max_length
     steps, peak = math.ceil(tokens / batch_tokens), config.learning_rate / width
-    # A fixed warm-up handicaps small models, which is one reason why the paper favours large ones.
+    # Warm up for about N tokens, since a fixed warm-up handicaps small models (arXiv:2406.19146).
     warmup = max(1, min(max(20, N / batch_tokens), steps / 5))
     optimizer = torch.optim.AdamW(model.parameters(), peak, (0.9, 0.95), weight_decay=0, fused=True)
     for step, ids in enumerate(text[: steps * config.batch_size].split(config.batch_size), 1):
@@ -241,7 +243,7 @@ def allocation_exponents(aN: float = 0.076, aS: float = 0.76, aB: float = 0.21) 
 
 
 def papers_plan(C: float) -> Row:
-    """Eq. 1.7 as the paper measured it on its own text (Table 6). The batch is in tokens."""
+    """Eq. 1.7 as the paper measured it on its own text (Table 6): C is Cmin, S is Smin."""
     days = C / PF_DAY
     return {"params": 1.3e9 * days**0.73, "batch": 2e6 * days**0.24, "steps": 5.4e3 * days**0.03}
 
@@ -307,7 +309,7 @@ def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> t
         gradient = (weighted * r[:, None]).sum(2)
         free = np.where(gradient > 0, x > bounds[0], x < bounds[1])  # not pressing on a bound
         H = weighted @ J.transpose(0, 2, 1) * free[:, None] * free[:, :, None]
-        H = H + damping[:, None, None] * eye * (H + 1e-9)
+        H = H + damping[:, None, None] * eye * (H + 1e-9)  # more damping, a more cautious step
         step = np.linalg.solve(np.nan_to_num(H) + 1e-30 * eye, (gradient * free)[..., None])[..., 0]
         trial = np.clip(x - step, *bounds)
         better = (trial_cost := cost(trial)) < costs[-1]
@@ -323,7 +325,7 @@ def fit(law: Law, runs: Sequence[Row], bootstrap: int = 0, seed: int = 0) -> Row
     names, needed = list(law.paper), 3 if "E" in law.paper else 2
     inputs = [np.array([run[column] for run in runs], float) for column in law.inputs]
     for column, values in zip(law.inputs, inputs, strict=True):
-        if len(set(values)) < needed:
+        if len(set(values)) < needed or values.max() < 1.2 * values.min():
             return {"problem": f"it needs {needed} different values of {column}"}
     if len(set(zip(*inputs, strict=True))) <= len(names):
         return {"problem": f"its {len(names)} constants need more than {len(names)} different runs"}
@@ -342,7 +344,7 @@ def fit(law: Law, runs: Sequence[Row], bootstrap: int = 0, seed: int = 0) -> Row
         problem = f"{' and '.join(law.inputs)} move in step, so their effects cannot be told apart"
     result: Row = {"constants": dict(zip(names, np.exp(best).tolist(), strict=True))}
     result |= {"problem": problem, "runs": len(runs), "error": abs(residuals(best[None])).mean()}
-    if bootstrap and not problem:
+    if bootstrap and not problem and len(runs) >= 3 * len(names):  # fewer give false confidence
         counts = rng.multinomial(len(runs), [1 / len(runs)] * len(runs), bootstrap)
         ends, _, _ = descend(residuals, np.tile(best, (bootstrap, 1)), counts, bounds)
         result["resampled"] = np.exp(ends).tolist()
@@ -360,6 +362,10 @@ def frontier(runs: Sequence[Row], column: str) -> list[Row]:
     return best
 
 
+def span(interval: Sequence[float] | None) -> str:
+    return f"95%: {interval[0]:.4g} to {interval[1]:.4g}" if interval else "no interval"
+
+
 def fit_all(runs: list[Row], config: Config) -> Row:
     """Fit and print each law that a table of N, D and loss can give."""
     fits = {}
@@ -372,10 +378,8 @@ def fit_all(runs: list[Row], config: Config) -> Row:
             continue
         say(f"\n{name} on {len(chosen)} runs, which it misses by {found['error']:.2%} on average")
         for key, value in found["constants"].items():
-            low, high = found.get("intervals", {}).get(key, (math.nan, math.nan))
-            say(
-                f"  {key:<6}{value:<11.4g}paper {law.paper[key]:<10.3g}95%: {low:.3g} to {high:.3g}"
-            )
+            interval = span(found.get("intervals", {}).get(key))
+            say(f"  {key:<6}{value:<11.4g}paper {law.paper[key]:<10.3g}{interval}")
     return fits
 
 
@@ -389,8 +393,11 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
         if not fits[name]["problem"]:
             point[name] = point["loss"] = LAWS[name].function(N, D, **fits[name]["constants"])
             others = [LAWS[name].function(N, D, *x) for x in fits[name].get("resampled", [])]
-            low, high = np.percentile(others or [math.nan], [2.5, 97.5])
-            say(f"  {name} predicts a loss of {point[name]:.4f}  (95%: {low:.4f} to {high:.4f})")
+            interval = span(np.percentile(others, [2.5, 97.5]).tolist() if others else None)
+            say(f"  {name} predicts a loss of {point[name]:.4f}  ({interval})")
+    if "loss" not in point and not fits["L(C)"]["problem"]:
+        point["loss"] = point["L(C)"] = loss_of_c(point["flops"], **fits["L(C)"]["constants"])
+        say(f"  L(C) predicts {point['loss']:.4f}, but only if N and D grow as in the fitted runs")
     if not fits["L(N,D)"]["problem"]:
         point["overfitting"] = overfitting(N, D, **fits["L(N,D)"]["constants"])
         say(f"  By Eq. 4.3, L(N,D) is {point['overfitting']:.1%} above L(N, unlimited data)")
@@ -412,9 +419,9 @@ def plan(C: float, runs: list[Row], fits: Row) -> Row:
 
 COLUMNS = {
     "params": ["params", "parameters", "model size", "n"],
-    "tokens": ["tokens", "training tokens", "d"],
+    "tokens": ["tokens", "training tokens"],
     "flops": ["flops", "flop", "training flops", "training flop", "compute", "c"],
-    "loss": ["loss", "test loss", "l"],
+    "loss": ["loss", "test loss", "val loss", "val_loss", "eval_loss"],
 }
 SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
@@ -460,6 +467,8 @@ def read_table(config: Config) -> list[Row]:
     for run in runs:  # C = 6 N D gives whichever was not read
         run.setdefault("tokens", run.get("flops", 0) / (6 * run["params"]))
         run["flops"] = count_flops(run["params"], run["tokens"])
+        require(run["tokens"] >= 100, f"{config.table}: {found['flops']} is too small to be FLOPs")
+    say(f"The first of {len(runs)} runs: " + ", ".join(f"{k} {v:.4g}" for k, v in runs[0].items()))
     return runs
 
 
@@ -477,7 +486,7 @@ def plot(runs: list[Row], fits: Row, checked: Row, path: Path) -> None:
         [column] = LAWS[name].inputs
         axes = figure.add_subplot(1, 3, i, xlabel=column, ylabel="test loss", title=name)
         groups = [(runs, ".", "0.7"), (frontier(runs, column), "o", "C0")]
-        for points, mark, colour in groups + [([checked], "*", "C3")] * bool(checked):
+        for points, mark, colour in [*groups, ([checked] if checked else [], "*", "C3")]:
             axes.loglog([p[column] for p in points], [p["loss"] for p in points], mark, c=colour)
         if not fits[name]["problem"]:
             x = np.array(axes.get_xlim())
@@ -539,8 +548,9 @@ def train(config: Config) -> Row:
     wanted, budget = check(config)
     device = common.pick_device(config.device)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("gloo")  # ranks exchange only results: there is no all-reduce
+        dist.init_process_group("gloo", timeout=timedelta(days=7))  # ranks wait for whole runs
     out = common.OutputFolder(config, "scaling")
+    out.MAY_CHANGE += "|predict|budget|bootstrap|drop_highest"  # a finished sweep can be asked more
     sweep = None if config.table else Sweep(config, device, out)
     runs = [] if sweep else read_table(config)
     out.start(config)
@@ -554,7 +564,7 @@ def train(config: Config) -> Row:
         N, D = count_params(sweep.model(width)), batch * math.ceil(tokens / batch)
         expected = predict(N, D, runs, fits)
         checked = sweep.run([*sweep.ladder, sweep.larger])[-1] | {"predicted": expected}
-        for name in filter(expected.get, fits):
+        for name in [name for name in fits if name in expected]:
             say(f"  {name} was off by {expected[name] / checked['loss'] - 1:+.1%}")
     results: Row = {"check": checked, "predictions": [predict(*run, runs, fits) for run in wanted]}
     results["plans"] = plan(budget, runs, fits) if budget else {}

@@ -6,6 +6,7 @@ Shape at fixed N (Fig. 5), early stopping on limited data (Fig. 9), learning cur
 (Figs. 2 and 4), and steps against examples (Fig. 10).
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, product
@@ -31,7 +32,7 @@ class Settings:
     widths: tuple[int, ...] = (16, 32, 64)
     sequences: tuple[int, ...] = (100, 300, 900)  # in the limited data sets
     batches: tuple[int, ...] = (2, 4, 8, 16, 32, 64)
-    target: float = 2.2  # the loss that the batch sizes race to
+    targets: tuple[float, ...] = (2.6, 2.45, 2.3, 2.15)  # losses that the batch sizes race to
     seed: int = 0
     output: Path = Path("docs/results/scaling_figures")
 
@@ -82,22 +83,33 @@ class Study:
             runs.append(best | {"tokens": 64 * sequences})
         return {"runs": runs, "fit": scaling.fit(LAWS["L(N,D)"], runs)}
 
+    def batch_sizes(self) -> Row:
+        """Eq. 5.1 at each target gives a critical batch, and those give Eq. 5.3."""
+        reached: dict[float, dict[int, Row]] = {target: {} for target in self.settings.targets}
+        for batch in self.settings.batches:  # one that never reaches a target is left out
+            for point in islice(self.curve(32, batch), 250):
+                for target in (target for target in reached if point["loss"] <= target):
+                    reached[target].setdefault(batch, point)
+                if batch in reached[min(reached)]:
+                    break
+        runs, critical = {target: [*points.values()] for target, points in reached.items()}, []
+        for target, points in runs.items():
+            if not (found := scaling.fit(LAWS["S(B)"], points))["problem"]:
+                Smin, Emin = found["constants"].values()
+                critical.append({"loss": target, "batch": Emin / Smin})
+        return {"runs": runs, "critical": critical, "fit": scaling.fit(LAWS["Bcrit(L)"], critical)}
+
     def learning_curves(self) -> Row:
-        """L(N, S) is fitted to the curves' first 30%, after warm-up, and asked for their ends."""
+        """L(N, S) is fitted to the curves' first 30%, after warm-up, and asked for their ends.
+
+        S is plain steps: Eq. 5.4's adjustment would need the very loss that is to be predicted.
+        """
         curves = [[*islice(self.curve(width), 50)] for width in self.settings.widths]
         found = scaling.fit(LAWS["L(N,S)"], [point for curve in curves for point in curve[2:15]])
-        for *_, end in curves if "constants" in found else []:
-            end["predicted"] = scaling.loss_of_n_s(
-                end["params"], end["steps"], **found["constants"]
-            )
+        for *_, end in curves if not found["problem"] else []:
+            N, S = end["params"], end["steps"]
+            end["predicted"] = scaling.loss_of_n_s(N, S, **found["constants"])
         return {"curves": curves, "fit": found}
-
-    def batch_sizes(self) -> Row:
-        runs: list[Row] = []
-        for batch in self.settings.batches:  # one that never reaches the target is left out
-            curve = islice(self.curve(32, batch), 250)
-            runs += islice((point for point in curve if point["loss"] <= self.settings.target), 1)
-        return {"runs": runs, "fit": scaling.fit(LAWS["S(B)"], runs)}
 
 
 def main(settings: Settings) -> None:
@@ -116,13 +128,15 @@ def main(settings: Settings) -> None:
         [line] = curves.loglog(
             [p["steps"] for p in curve], [p["loss"] for p in curve], label=f"N = {N:,}"
         )
-        curves.loglog(end["steps"], end.get("predicted", end["loss"]), "*", color=line.get_color())
+        curves.loglog(end["steps"], end.get("predicted", math.nan), "*", color=line.get_color())
     data.set(xlabel="tokens in the data set", ylabel="early-stopped loss")
     curves.set(xlabel="step (star: predicted)", ylabel="loss")
     curves.legend()
-    steps = [run["steps"] for run in batches["runs"]]
-    trade.loglog([run["steps"] * run["batch"] for run in batches["runs"]], steps, "o-")
-    trade.set(xlabel="sequences read", ylabel=f"steps to a loss of {settings.target}")
+    for target, runs in batches["runs"].items():
+        examples = [run["steps"] * run["batch"] for run in runs]
+        trade.loglog(examples, [run["steps"] for run in runs], "o-", label=f"loss {target}")
+    trade.set(xlabel="sequences read", ylabel="steps")
+    trade.legend()
     results = {"shapes": shapes, "limited_data": limited, "curves": learning, "batches": batches}
     keep(figure, results, settings.output)
 

@@ -82,6 +82,12 @@ def test_a_killed_run_resumes_in_its_stage(settings, whole, tmp_path, monkeypatc
     assert_same_run(tmp_path, whole)
 
 
+def test_a_run_that_only_evaluated_can_be_resumed_in_full(settings, whole, tmp_path):
+    train(Config(**settings | {"max_steps": 0}, output_dir=str(tmp_path)))
+    train(Config(**settings, output_dir=str(tmp_path), resume=True))
+    assert_same_run(tmp_path, whole)
+
+
 def test_demonstrations_have_a_mean_reward_of_zero_once_reloaded(settings, whole):
     model, tokenizer = instructgpt.load_reward_model(str(whole / "rm" / "model"))
     config = Config(**settings)
@@ -110,7 +116,7 @@ def test_with_lora_only_adapters_train_and_the_head_is_saved(settings, tiny, tmp
 
 
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a"}
-CHAT = "User: Hi\n\nAssistant:"
+CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
 
 
 @pytest.mark.parametrize(
@@ -119,8 +125,11 @@ CHAT = "User: Hi\n\nAssistant:"
         ({"prompt": "Hi", "completion": "a"}, "Hi", ["a"]),
         ({"instruction": "Hi", "context": "", "response": "a"}, CHAT, [" a"]),
         ({"messages": [USER, ASSISTANT]}, CHAT, [" a"]),
+        ({"messages": [USER]}, CHAT, []),
+        ({"prompt": "1 - 1", "completion": 0}, "1 - 1", ["0"]),
         ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": "b"}, CHAT, [" a", " b"]),
-        ({k: f"\n\nHuman: Hi\n\nAssistant: {k}" for k in ("chosen", "rejected")}, CHAT, None),
+        ({"chosen": f"{HH} a", "rejected": f"{HH} b"}, CHAT, [" a", " b"]),
+        ({"prompt": HH, "chosen": " a", "rejected": " b"}, HH, [" a", " b"]),
         ({"prompt": "Hi", "responses": ["a", "", "c"], "scores": [1, 2, "3"]}, "Hi", ["c", "a"]),
     ],
 )
@@ -128,7 +137,7 @@ def test_row_layouts(row, prompt, replies):
     tokenizer = common.byte_tokenizer()
     example = instructgpt.encode_row(row, "sft", tokenizer)
     assert tokenizer.decode(example.prompt) == prompt
-    expected = [f"{text}<|end|>" for text in replies or [" chosen", " rejected"]]
+    expected = [f"{text}<|end|>" for text in replies]
     assert [tokenizer.decode(ids, control=True) for ids in example.replies] == expected
 
 
@@ -144,7 +153,7 @@ def test_rankings_with_no_pair_are_counted_and_skipped(tmp_path, capsys):
     ("changes", "message"),
     [
         ({"rm_data": None, "ppo_data": None}, "missing --rm-data and --ppo-data"),
-        ({"stage": "ppo"}, r"missing --reward-model \(--stage rm makes one\)"),
+        ({"stage": "ppo"}, "no --reward-model: --stage rm makes one"),
         ({"reward_model": "{whole}/model"}, "holds no trained reward model"),
         ({"reward_model": "{whole}/rm/model", "model": "{tiny_bytes}"}, "differ in tokenizer"),
         ({"rm_data": "{sft_data}"}, "row 1: no column responses or chosen"),

@@ -185,7 +185,8 @@ def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes,
     ("row", "prompt", "work", "result"),
     [
         ({"question": "Q", "answer": "2+2=<<2+2=4>>4\n#### 4"}, "Q", "2+2=4", "4"),
-        ({"problem": "Q", "solution": "So \\boxed{4}"}, "Q", "So \\boxed{4}", "4"),
+        ({"problem": "Q", "answer": 4, "solution": "So \\boxed{4}"}, "Q", "So \\boxed{4}", "4"),
+        ({"prompt": "Q", "completion": "So \\boxed{4}"}, "Q", "So \\boxed{4}", "4"),
         ({"instruction": "Q", "context": "C", "response": "R"}, "Q\n\nC", "", "R"),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: R"}, "Q", "", "R"),
         ({"messages": [{"role": "user", "content": "Q"}, {"content": "R"}]}, "Q", "", "R"),
@@ -197,8 +198,19 @@ def test_row_layouts(row, prompt, work, result):
     assert row["completion"] == f"<think>{work}</think><answer>{result}</answer>"
 
 
+def test_a_chat_that_ends_with_the_user_is_all_prompt():
+    turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
+    row = r1.tidy({"messages": turns, "answer": 4})
+    assert (row["prompt"], row["answer"], row["completion"]) == ("System: S\n\nUser: Q", "4", "")
+
+
+def test_the_default_eval_size_holds(settings, tmp_path, monkeypatch):
+    monkeypatch.setitem(r1.DEFAULTS, "eval_size", (0, 0, 0))
+    assert train(Config(**settings, stage="zero", output_dir=str(tmp_path)))["after"] == {}
+
+
 def test_a_base_that_earns_nothing_is_told_so_and_keeps_its_outputs(settings, tmp_path, capsys):
-    with pytest.raises(common.UserError, match="72 ill-formed.*--cold-start-data"):
+    with pytest.raises(common.UserError, match="72 ill-formed.*--stage cold-start"):
         hopeless = {"model": settings["student"], "max_completion_length": 1, "max_steps": 1}
         train(Config(**settings | hopeless, output_dir=str(tmp_path)))
     assert "earned no reward, so it learns nothing: try --stage cold" in capsys.readouterr().out

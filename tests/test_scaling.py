@@ -155,6 +155,12 @@ def test_a_single_size_fits_what_it_can(tmp_path, capsys):
     assert "L(N) is not fitted: it needs 2 different values of params" in capsys.readouterr().out
 
 
+def test_runs_at_twenty_tokens_a_parameter_are_continued_by_compute_alone(tmp_path):
+    runs = [dict(params=N, tokens=20 * N, loss=(1e12 / N) ** 0.1) for N in GRIDS["params"]]
+    [prediction] = fit_table(runs, tmp_path, predict=("1T", "20T"))["predictions"]
+    assert prediction["loss"] == prediction["L(C)"] == pytest.approx(1, rel=1e-4)
+
+
 SMALL = dict(widths=(8, 16), tokens=("1k", "2k"), max_length=16, eval_size=8, bootstrap=0)
 
 
@@ -171,7 +177,8 @@ def test_a_sweep_is_the_same_on_two_ranks_and_after_a_kill(tmp_path, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, None, 3)
         train(config)
-    train(replace(config, resume=True))
+    more = {"output_dir": config.output_dir, "resume": True, "budget": "1e12"}
+    assert run_script("scaling.py", more).returncode == 0
     folders = "one", "two", "killed"
     one, *others = (scaling.read_table(Config(table=f"{tmp_path}/{f}/runs.csv")) for f in folders)
     torch.testing.assert_close(others, [one, one], rtol=1e-5, atol=0)
