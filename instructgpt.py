@@ -98,8 +98,8 @@ class Config:
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "sft_learning_rate": (1e-3, 5e-5, 1e-5),
     "rm_learning_rate": (2e-3, 5e-5, 9e-6),
-    "learning_rate": (3e-4, 1e-5, 3e-6),
-    "ppo_steps": (120, 10, 500),
+    "learning_rate": (2e-4, 1e-5, 3e-6),
+    "ppo_steps": (400, 10, 500),
     "max_steps": (None, 10, None),
     "batch_size": (32, 8, 64),
     "micro_batch_size": (256, 2, 4),

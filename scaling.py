@@ -491,6 +491,7 @@ def plot(runs: list[Row], fits: Row, checked: Row, path: Path) -> None:
         if not fits[name]["problem"]:
             x = np.array(axes.get_xlim())
             axes.loglog(x, LAWS[name].function(x, **fits[name]["constants"]), "C1")
+        axes.yaxis.set_minor_formatter("{x:g}")
     figure.savefig(path, dpi=120)
 
 
