@@ -446,6 +446,7 @@ def read_table(config: Config) -> list[Row]:
     given = {key: getattr(config, f"{key}_column") for key in COLUMNS}
     names = {key: [given[key].strip().lower()] if given[key] else COLUMNS[key] for key in COLUMNS}
     rows = common.read_rows(str(config.table), [name for key in names for name in names[key]])
+    rows = [row for row in rows if "total" not in (str(cell).lower() for cell in row.values())]
     header = [*dict.fromkeys(name for row in rows for name in row)]
     found = {key: next((name for name in names[key] if name in header), "") for key in names}
     for key in COLUMNS:

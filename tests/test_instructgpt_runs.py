@@ -11,6 +11,7 @@ from helpers import assert_same_run, interrupt, run_script, snippets, summary, w
 import common
 import instructgpt
 import lora
+from experiments import instructgpt_pairs, instructgpt_size, instructgpt_tax
 from instructgpt import Config, train
 
 
@@ -178,13 +179,27 @@ def test_a_head_that_was_never_trained_is_refused(settings, tmp_path):
         instructgpt.load_reward_model(str(tmp_path / "model"))
 
 
-def test_the_toy_runs_ppo_twice_from_one_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(instructgpt, "TOY_STEPS", 2)
-    train(Config(max_steps=2, batch_size=4, eval_size=4, output_dir=str(tmp_path)))
-    plain, mixed = summary(tmp_path / "ppo"), summary(tmp_path / "ppo-ptx")
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    folder, make_toy = tmp_path_factory.mktemp("toy"), instructgpt.make_toy
+
+    def make_less(folder):
+        make_toy(folder)
+        for file in folder.glob("*.jsonl"):
+            file.write_text("\n".join(file.read_text().splitlines()[:50]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(instructgpt, "TOY_STEPS", 2)
+        patch.setattr(instructgpt, "make_toy", make_less)
+        train(Config(max_steps=2, batch_size=4, eval_size=4, output_dir=str(folder)))
+    return folder
+
+
+def test_the_toy_runs_ppo_twice_from_one_start(toy):
+    plain, mixed = summary(toy / "ppo"), summary(toy / "ppo-ptx")
     assert plain["before"] == mixed["before"] and "judge" in plain["after"]
     assert mixed["after"]["pretrain_loss"] < plain["after"]["pretrain_loss"]
-    assert torch.load(tmp_path / "checkpoint" / "state.pt")["format"] == 1
+    assert torch.load(toy / "checkpoint" / "state.pt")["format"] == 1
 
 
 @pytest.mark.slow
@@ -197,3 +212,15 @@ def test_no_arguments_shows_alignment_and_its_tax(tmp_path, seed):
     for start in base, sft:
         tax, rest = (run["pretrain_loss"] - start["pretrain_loss"] for run in (ppo, ptx))
         assert tax > 0 and rest <= tax / 2
+
+
+def test_the_experiments_run_from_a_toy_run(toy, tmp_path):
+    instructgpt_tax.main(toy, (0, 1), (0.5,), 1, tmp_path / "tax")
+    plain, mixed = common.read_json(tmp_path / "tax.json")["PPO-ptx, by gamma"].values()
+    assert mixed["pretrain_loss"] < plain["pretrain_loss"]
+    instructgpt_pairs.main(toy, (1,), tmp_path / "pairs")
+    [together], [shuffled] = common.read_json(tmp_path / "pairs.json").values()
+    assert together["passes"] < shuffled["passes"]
+    instructgpt_size.main(toy, 1, tmp_path / "size.json")
+    small, large = common.read_json(tmp_path / "size.json").values()
+    assert large["params"] > 10 * small["params"]

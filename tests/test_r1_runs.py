@@ -19,6 +19,7 @@ import common
 import instructgpt
 import lora
 import r1
+from experiments import r1_reflection
 from r1 import Config, train
 
 STAGES = ["zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
@@ -251,3 +252,10 @@ def test_no_arguments_shows_every_stage(tmp_path, seed):
     assert final["consistency"] >= max(0.95, zero["consistency"] + 0.05)
     assert final["accuracy"] >= zero["accuracy"] - 0.05
     assert distilled["accuracy"] >= student["accuracy"] + 0.2
+
+
+def test_the_rate_of_reflective_words(tmp_path):
+    for step, text in (2, "<think>a b</think>"), (10, "<think>Wait, butter is wrong</think>"):
+        r1.write_rows([{"completion": text}], "completion", tmp_path / "traces" / f"{step}.jsonl")
+    r1_reflection.main(tmp_path)
+    assert [*common.read_json(tmp_path / "reflection.json").items()] == [("2", 0), ("10", 500)]

@@ -118,7 +118,8 @@ def test_doubtful_counts_are_refused(cell):
 
 
 def test_a_table_with_its_own_names_and_decimal_commas(tmp_path):
-    (table := tmp_path / "a.csv").write_text("My runs\nSize;Compute;Val\n\n125M;7,5e17;3,250\n")
+    table = tmp_path / "a.csv"
+    table.write_text("My runs\nRun;Size;Compute;Val\n\na;125M;7,5e17;3,250\nTotal;1B;1e20;9\n")
     config = Config(table=str(table), params_column="Size", loss_column="VAL")
     assert scaling.read_table(config) == [dict(params=125e6, tokens=1e9, flops=7.5e17, loss=3.25)]
     with pytest.raises(common.UserError, match="set --loss-column to one of .*val"):

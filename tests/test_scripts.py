@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import shutil
 
 import pytest
 from helpers import ROOT, run_script
@@ -20,9 +21,13 @@ def test_every_flag_has_help_and_none_abbreviates_one_of_torchruns(name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_mistake_is_one_line_and_a_failing_exit(name, tiny):
+def test_a_mistake_is_one_line_and_a_failing_exit_with_only_common_beside(name, tiny, tmp_path):
+    text = (ROOT / f"{name}.py").read_text("utf-8")
+    assert not re.search(rf"^ *(import|from) ({'|'.join(SCRIPTS)})\b", text, re.MULTILINE)
+    for file in f"{name}.py", "common.py":
+        shutil.copy(ROOT / file, tmp_path)
     settings = {"model": tiny} if name != "scaling" else {}
     settings |= {"instructgpt": {"stage": "sft"}, "r1": {"stage": "zero"}}.get(name, {})
-    done = run_script(f"{name}.py", settings | {"data": "absent.csv"})
+    done = run_script(f"{name}.py", settings | {"data": "absent.csv"}, cwd=tmp_path)
     assert done.returncode == 1
     assert re.fullmatch(r"error: absent.csv: .*No such file.*\n", done.stderr)
