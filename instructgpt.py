@@ -144,7 +144,8 @@ class RewardModel(nn.Module):
     def __init__(self, body: Transformer) -> None:
         super().__init__()
         self.body, self.head = body, nn.Linear(body.config.hidden_size, 1, device=body.device)
-        nn.init.zeros_(self.head.weight)  # every reply starts level, and every rank alike
+        draws = torch.randn(self.head.weight.shape, generator=torch.Generator().manual_seed(0))
+        self.head.weight.data.copy_(draws / math.sqrt(draws.numel() + 1))  # alike on every rank
         nn.init.zeros_(self.head.bias.requires_grad_(False))  # Eq. 1 cannot see it: see `centre`
 
     def values(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
@@ -205,7 +206,6 @@ def centre(model: RewardModel, rows: list[Example], config: Config) -> None:
 def load_reward_model(folder: str) -> tuple[RewardModel, Tokenizer]:
     with blame(f"{folder} holds no trained reward model, such as --stage rm leaves in model/"):
         head, (body, tokenizer) = load_file(Path(folder, HEAD)), common.load(folder)
-        require(head["weight"].any(), "its head is still zero")
         (model := RewardModel(body)).head.load_state_dict(head)
     return model, tokenizer
 
@@ -545,7 +545,7 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
         centre(models.reward, rows.get("sft", rows["rm"])[: 16 * size], config)
     if common.rank() == 0:
         common.save(getattr(trained[0], "body", trained[0]), models.tokenizer, folder / "model")
-        if stage == "rm":
+        if stage == "rm" and out.history:  # a head that had no training must not pass for one
             save_file(models.reward.head.state_dict(), folder / "model" / HEAD)
     return out.finish(before, evaluate(stage, models, tests, config)) | {"history": out.history}
 

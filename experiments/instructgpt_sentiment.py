@@ -23,9 +23,9 @@ from experiments import dpo_sentiment
 
 @dataclass
 class Settings(dpo_sentiment.Settings):
-    prompts: int = 400  # to rank samples of, and to train PPO on
+    prompts: int = 1200  # to rank samples of, and to train PPO on
     test_prompts: int = 200
-    steps: tuple[int, ...] = (40,)  # of PPO, at which the policy is measured
+    steps: tuple[int, ...] = (30, 60)  # of PPO, at which the policy is measured
     batch_size: int = 16
     dtype: str = "float32"
     runs: Path = Path("runs/sentiment")
@@ -53,7 +53,7 @@ def main(settings: Settings) -> None:
             scores = [round(p, 1) for p in judge([prompt + reply for reply in group])]  # with ties
             print(json.dumps({"prompt": prompt, "responses": group, "scores": scores}), file=file)
 
-    flags: Row = dict(model=settings.model, data=str(data), dtype=settings.dtype, eval_size=40)
+    flags: Row = dict(model=settings.model, data=str(data), dtype=settings.dtype, eval_size=100)
     config = instructgpt.Config(**flags, seed=settings.seed, micro_batch_size=16, save_steps=0)
     rm = instructgpt.train(
         replace(config, stage="rm", max_steps=1000, output_dir=f"{settings.runs}/rm")

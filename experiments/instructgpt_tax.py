@@ -65,7 +65,7 @@ def main(
     /,
     gammas: tuple[float, ...] = (0, 0.03, 0.3, 3),
     betas: tuple[float, ...] = (0.1, 0.5, 2),
-    steps: int = 200,
+    steps: int = 150,
     output: Path = Path("docs/results/instructgpt_tax"),
 ) -> None:
     results = {

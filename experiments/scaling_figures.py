@@ -28,7 +28,7 @@ SHAPES = [(64, 1, 4), (48, 2, 3), (32, 4, 2), (24, 7, 3), (48, 2, 1), (48, 2, 6)
 @dataclass
 class Settings:
     data: str
-    steps: int = 1000  # of a learning curve
+    steps: int = 700  # of a learning curve
     widths: tuple[int, ...] = (16, 32, 64)
     sequences: tuple[int, ...] = (100, 300, 900)  # in the limited data sets
     batches: tuple[int, ...] = (2, 4, 8, 16, 32, 64)

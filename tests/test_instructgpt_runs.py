@@ -175,7 +175,7 @@ def test_mistakes_are_named_before_any_stage(
 
 def test_a_head_that_was_never_trained_is_refused(settings, tmp_path):
     train(Config(**settings | {"max_steps": 0}, stage="rm", output_dir=str(tmp_path)))
-    with pytest.raises(common.UserError, match="its head is still zero"):
+    with pytest.raises(common.UserError, match="holds no trained reward model"):
         instructgpt.load_reward_model(str(tmp_path / "model"))
 
 
