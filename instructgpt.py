@@ -162,7 +162,7 @@ class RewardModel(nn.Module):
         return self([tokenizer.encode_prompt(prompt)], [ids]).item()
 
 
-def ranking_loss(scores: Tensor, *, labels: Tensor | None = None) -> tuple[Tensor, Row]:
+def ranking_loss(scores: Tensor, *, labels: Tensor | None = None) -> tuple[Tensor, dict]:
     """Eq. 1: -log sigmoid(r(x, y_w) - r(x, y_l)), averaged over a prompt's pairs, then prompts.
 
     `scores` (prompts, K) come best first, unless `labels` (prompts, K) give the order: higher is

@@ -200,7 +200,7 @@ def split_reply(text: str) -> tuple[str, str]:
 
 
 def accuracy_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """1 if the summary has the gold answer's value, else 0. The reasoning is never graded."""
+    """1 if the summary, never the reasoning, has the gold value. To paste, copy from NUMBER on."""
     given = [gold_value(split_reply(text)[1]) for text in completions]
     return [float(a != "" and a == gold_value(gold)) for a, gold in zip(given, answer, strict=True)]
 

@@ -1,8 +1,12 @@
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
 from helpers import write_jsonl
 
 import common
+import r1
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +35,60 @@ def sums(tmp_path_factory):
     pairs = [(a, b) for a in range(4) for b in range(4) if a + b < 4]
     rows = [{"question": f"{a}+{b}?", "answer": str(a + b)} for a, b in pairs]
     return write_jsonl(tmp_path_factory.mktemp("data") / "sums.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def instructgpt_settings(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    prompts = [f"{a}+{b}?" for a, b in product("0123", repeat=2)]
+    demos = [{"prompt": p, "completion": p[0] * int(p[2]) + "3"} for p in prompts]
+    replies = ["33", "3", "01", "+++"]
+    rankings = [{"prompt": p, "responses": replies[: 2 + i % 3]} for i, p in enumerate(prompts)]
+    (folder / "text.txt").write_text("0123 " * 60)
+    return dict(
+        model=tiny,
+        sft_data=write_jsonl(folder / "demos.jsonl", demos),
+        rm_data=write_jsonl(folder / "rankings.jsonl", rankings),
+        ppo_data=write_jsonl(folder / "prompts.jsonl", [{"prompt": p} for p in prompts]),
+        pretrain_data=str(folder / "text.txt"),
+        max_steps=4,
+        batch_size=5,
+        max_length=12,
+        max_completion_length=5,
+        save_steps=2,
+    )
+
+
+@pytest.fixture(scope="session")
+def r1_settings(tiny_bytes, tmp_path_factory):
+    """A base model that knows the tags and guesses between two answers, and its files."""
+    folder = tmp_path_factory.mktemp("inputs")
+    problems = [{"question": f"{i}?", "answer": str(i % 2)} for i in range(20)]
+    general = [{"prompt": f"say {c}", "completion": c} for c in "abcdefghijkl"]
+    guesses = [{"prompt": f"{i // 2}?", "completion": str(i % 2)} for i in range(40)]
+    (folder / "reward.py").write_text(
+        "def ones(completions, **_):\n    return [text.count('1') for text in completions]\n"
+    )
+    tokenizer = common.byte_tokenizer()
+    added = tokenizer.spec["added_tokens"]
+    for word in r1.WORDS:
+        added.append(added[0] | {"id": 256 + len(added), "content": word, "special": False})
+    torch.manual_seed(0)
+    model = common.Transformer(common.ModelConfig(256 + len(added), 32, 32, 1, 2))
+    common.save(model, tokenizer, folder / "random")
+    config = r1.Config(f"{folder}/random", "cold-start", write_jsonl(folder / "a.jsonl", guesses))
+    config.sft_epochs, config.sft_learning_rate, config.eval_size = 40, 0.01, 0
+    r1.train(replace(config, output_dir=f"{folder}/base"))
+    return dict(
+        model=f"{folder}/base/model",
+        data=write_jsonl(folder / "problems.jsonl", problems),
+        general_data=write_jsonl(folder / "general.jsonl", general),
+        general_reward=f"{folder}/reward.py:ones",
+        student=tiny_bytes,
+        max_steps=4,
+        batch_size=3,
+        num_generations=4,
+        max_completion_length=10,
+        reference_steps=3,
+        save_steps=2,
+    )

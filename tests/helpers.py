@@ -61,10 +61,15 @@ def weights(folder):
     return load_file(Path(folder, "model", "model.safetensors"))
 
 
-def assert_same_run(a, b, tolerance=0.0):
+def assert_same_run(a, b, tolerance=0.0, ignore=()):
+    """`ignore` holds the beginnings of logged keys that may differ."""
     assert metrics(a)
     close = {"atol": tolerance, "rtol": tolerance}
-    torch.testing.assert_close(metrics(a), metrics(b), **close)
+    logs = (
+        [{k: v for k, v in record.items() if not k.startswith(ignore)} for record in metrics(run)]
+        for run in (a, b)
+    )
+    torch.testing.assert_close(*logs, **close)
     torch.testing.assert_close(weights(a), weights(b), **close)
     torch.testing.assert_close(summary(a)["after"], summary(b)["after"], **close)
 

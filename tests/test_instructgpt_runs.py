@@ -1,7 +1,6 @@
 """instructgpt.py as it is run: stages, rows, ranks, resuming and mistakes."""
 
 from dataclasses import replace
-from itertools import product
 from statistics import fmean
 
 import pytest
@@ -16,25 +15,8 @@ from instructgpt import Config, train
 
 
 @pytest.fixture(scope="module")
-def settings(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rows")
-    prompts = [f"{a}+{b}?" for a, b in product("0123", repeat=2)]
-    demos = [{"prompt": p, "completion": p[0] * int(p[2]) + "3"} for p in prompts]
-    replies = ["33", "3", "01", "+++"]
-    rankings = [{"prompt": p, "responses": replies[: 2 + i % 3]} for i, p in enumerate(prompts)]
-    (folder / "text.txt").write_text("0123 " * 60)
-    return dict(
-        model=tiny,
-        sft_data=write_jsonl(folder / "demos.jsonl", demos),
-        rm_data=write_jsonl(folder / "rankings.jsonl", rankings),
-        ppo_data=write_jsonl(folder / "prompts.jsonl", [{"prompt": p} for p in prompts]),
-        pretrain_data=str(folder / "text.txt"),
-        max_steps=4,
-        batch_size=5,
-        max_length=12,
-        max_completion_length=5,
-        save_steps=2,
-    )
+def settings(instructgpt_settings):
+    return instructgpt_settings
 
 
 @pytest.fixture(scope="module")

@@ -26,38 +26,8 @@ STAGES = ["zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "di
 
 
 @pytest.fixture(scope="module")
-def settings(tiny_bytes, tmp_path_factory):
-    """A base model that knows the tags and guesses between two answers, and its files."""
-    folder = tmp_path_factory.mktemp("inputs")
-    problems = [{"question": f"{i}?", "answer": str(i % 2)} for i in range(20)]
-    general = [{"prompt": f"say {c}", "completion": c} for c in "abcdefghijkl"]
-    guesses = [{"prompt": f"{i // 2}?", "completion": str(i % 2)} for i in range(40)]
-    (folder / "reward.py").write_text(
-        "def ones(completions, **_):\n    return [text.count('1') for text in completions]\n"
-    )
-    tokenizer = common.byte_tokenizer()
-    added = tokenizer.spec["added_tokens"]
-    for word in r1.WORDS:
-        added.append(added[0] | {"id": 256 + len(added), "content": word, "special": False})
-    torch.manual_seed(0)
-    model = common.Transformer(common.ModelConfig(256 + len(added), 32, 32, 1, 2))
-    common.save(model, tokenizer, folder / "random")
-    config = Config(f"{folder}/random", "cold-start", write_jsonl(folder / "a.jsonl", guesses))
-    config.sft_epochs, config.sft_learning_rate, config.eval_size = 40, 0.01, 0
-    train(replace(config, output_dir=f"{folder}/base"))
-    return dict(
-        model=f"{folder}/base/model",
-        data=write_jsonl(folder / "problems.jsonl", problems),
-        general_data=write_jsonl(folder / "general.jsonl", general),
-        general_reward=f"{folder}/reward.py:ones",
-        student=tiny_bytes,
-        max_steps=4,
-        batch_size=3,
-        num_generations=4,
-        max_completion_length=10,
-        reference_steps=3,
-        save_steps=2,
-    )
+def settings(r1_settings):
+    return r1_settings
 
 
 @pytest.fixture(scope="module")
