@@ -19,6 +19,7 @@ from functools import partial
 from itertools import chain, product, zip_longest
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import huggingface_hub
 import numpy as np
@@ -35,7 +36,7 @@ from tqdm import tqdm
 
 Ids = list[int]
 Row = dict[str, Any]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v): see `attention`
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor] | None  # (layer, q, k, v): see `attention`
 
 # ---- The transformer ---------------------------------------------------------------------------
 
@@ -112,7 +113,7 @@ class Attention(nn.Module):
         self.q_norm = config.norm(d) if config.model_type == "qwen3" else None
         self.k_norm = config.norm(d) if config.model_type == "qwen3" else None
 
-    def forward(self, x: Tensor, rope: list[Tensor], attend: Attend | None) -> Tensor:
+    def forward(self, x: Tensor, rope: list[Tensor], attend: Attend) -> Tensor:
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)) for p in projections)  # (B, T, H, d)
         if self.q_norm and self.k_norm:
@@ -146,7 +147,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = config.norm(config.hidden_size)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, rope: list[Tensor], attend: Attend | None) -> Tensor:
+    def forward(self, x: Tensor, rope: list[Tensor], attend: Attend) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rope, attend)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -168,11 +169,9 @@ class Transformer(nn.Module):
         for matrix in (weight for weight in self.parameters() if weight.dim() == 2):
             nn.init.normal_(matrix, std=0.8 / width**0.5)
 
-    def forward(
-        self, ids: Tensor, positions: Tensor | None = None, attend: Attend | None = None
-    ) -> Tensor:
+    def forward(self, ids: Tensor, at: Tensor | None = None, attend: Attend = None) -> Tensor:
         """Ids (B, T) -> states (B, T, D). Give `logits` only those that predict something."""
-        at = torch.arange(ids.size(1), device=ids.device) if positions is None else positions
+        at = torch.arange(ids.size(1), device=ids.device) if at is None else at  # the positions
         x, rope = self.embed_tokens(ids), []
         if self.embed_positions:
             x = x + self.embed_positions(at)
@@ -227,7 +226,8 @@ def read_json(path: Path, optional: bool = False) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", "utf-8")
+    path.with_suffix(".tmp").write_text(json.dumps(value, indent=2, default=str) + "\n", "utf-8")
+    path.with_suffix(".tmp").replace(path)  # so that a kill or a full disk leaves the old file
 
 
 def read_rows(source: str, columns: Sequence[str], whole: bool = False) -> list[Row]:
@@ -269,10 +269,9 @@ def parse_rows(lines: list[str], kind: str, columns: Sequence[str]) -> list[Row]
 
     # A table's header and separator are the line and the character that show most of `columns`.
     csv.field_size_limit(2**30)
-    headers = {}
-    for start, mark in product(range(min(20, len(lines))), "\t,;" if kind == ".tsv" else ",;\t"):
-        cells = next(csv.reader([lines[start]], delimiter=mark))
-        headers[start, mark] = [cell.strip().lower() for cell in cells]
+    tries = product(range(min(20, len(lines))), "\t,;" if kind == ".tsv" else ",;\t")
+    split = {(i, mark): next(csv.reader([lines[i]], delimiter=mark)) for i, mark in tries}
+    headers = {key: [cell.strip().lower() for cell in cells] for key, cells in split.items()}
     start, mark = max(headers, key=lambda k: len({*headers[k]} & {*columns}), default=(0, ","))
     header = headers.get((start, mark), [])
     require(all(header.count(name) < 2 for name in columns), f"a column repeats in {header}")
@@ -350,7 +349,7 @@ class Tokenizer:
         for piece in self.added_regex.split(text if control else self.escape(text)):
             plain = piece.replace(BREAK, "")
             plain = unicodedata.normalize("NFC", plain) if self.forms else plain
-            ids += [self.added[piece]] if piece in self.added else self.bpe.encode_ordinary(plain)
+            ids += [self.added[piece]] if piece in self.added else self.bpe.encode(plain)
         return [i for i in ids if i < self.vocab_size]
 
     def escape(self, text: str) -> str:
@@ -457,15 +456,13 @@ def load(name: str) -> tuple[Transformer, Tokenizer]:
         settings = read_json(folder / "tokenizer_config.json", optional=True)
         if (folder / "chat_template.jinja").exists():
             settings["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
-        stop_ids: Ids = []
-        for listed in config.other, read_json(folder / "generation_config.json", optional=True):
-            eos = listed.get("eos_token_id")
-            stop_ids += [eos] if isinstance(eos, int) else eos or []
+        listed = config.other, read_json(folder / "generation_config.json", optional=True)
+        ends = [np.ravel(file.get("eos_token_id")).tolist() for file in listed]  # one, or a list
+        stop_ids = [i for i in chain(*ends) if i is not None]
         tokenizer = Tokenizer(read_json(folder / "tokenizer.json"), settings, stop_ids)
 
         with torch.device("meta"):  # do not draw weights only to overwrite them
-            model = Transformer(config)
-        model.to_empty(device="cpu")
+            model = Transformer(config).to_empty(device="cpu")
         if config.tie_word_embeddings:
             model.lm_head.weight = model.embed_tokens.weight
         wanted = stored_weights(model)
@@ -636,8 +633,7 @@ def share_out(work: Callable[[Any], Any], items: Sequence[Any], size: int = 1) -
     except UserError as error:  # every rank must hear of it, or the others would wait for ever
         results = [error]
     if dist.is_initialized():
-        gathered: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(gathered, results)
+        dist.all_gather_object(gathered := [results] * dist.get_world_size(), results)
         results = list(chain(*gathered))
     if errors := [result for result in results if isinstance(result, UserError)]:
         raise errors[0]
@@ -646,13 +642,10 @@ def share_out(work: Callable[[Any], Any], items: Sequence[Any], size: int = 1) -
 
 def pick_device(name: str) -> torch.device:
     """The default, auto, is CUDA where there is one. Rank i of a node takes its GPU i."""
-    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     with blame(f"--device {name} cannot be used"):
-        device = torch.zeros(1, device=name.replace("auto", "cpu")).device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+        if name in ("auto", "cuda") and torch.cuda.is_available():
+            torch.cuda.set_device(name := f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        return torch.zeros(1, device=name.replace("auto", "cpu")).device
 
 
 def place(model: Transformer, device: torch.device | None, config: Any) -> Transformer:
@@ -670,36 +663,38 @@ def place(model: Transformer, device: torch.device | None, config: Any) -> Trans
 class OutputFolder:
     """Where a run leaves its log, checkpoint and summary. Every rank reads; rank 0 writes."""
 
-    FORMAT = 1  # of the checkpoint
-    MAY_CHANGE = "output_dir|resume|(max|save|eval)_steps|.+_batch_size|device|dtype|compile|grad.+"
+    FORMAT, outermost = 1, ""  # the checkpoint's version; the run that any stages are inside
+    MUTABLE = "output_dir|resume|(max|save|eval)_steps|.+_batch.+|device|dtype|compile|fsdp|grad.+"
 
     def __init__(self, config: Any, script: str) -> None:
         new = f"runs/{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         path = Path(config.output_dir or new)
-        used = any((path / name).exists() for name in ("metrics.jsonl", "checkpoint", "model"))
+        results = chain(*map(path.glob, ["metrics.jsonl", "checkpoint/*", "model/*"]))
+        used = any(file.stat().st_size for file in results)
         require(config.resume or not used, f"{path} already holds a run: --resume, or use another")
         require(not config.resume or (path / "settings.json").exists(), f"{path} holds no run")
         self.path = share_out(list, [path])[0]  # rank 0's choice
+        OutputFolder.outermost = OutputFolder.outermost or str(self.path)
         self.checkpoint, self.started = self.path / "checkpoint" / "state.pt", time.perf_counter()
 
     def start(self, config: Any) -> Row:
         """Record the settings. Returns what was last given to `save`, or {} for a new run."""
         self.config, state = json.loads(json.dumps(asdict(config), default=str)), {}  # no tuples
+        files = [(k, Path(v)) for k, v in self.config.items() if os.path.isfile(str(v))]
+        self.pin = self.config | {k: f"{f} unedited, CRC {crc32(f.read_bytes())}" for k, f in files}
         if self.checkpoint.exists():
-            with blame(self.checkpoint):
-                state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+            with blame(self.checkpoint):  # mapped, so that a node's ranks share one copy
+                state = torch.load(self.checkpoint, "cpu", weights_only=True, mmap=os.name != "nt")
                 require(state["format"] <= self.FORMAT, "a newer papertrain wrote it")
             for key, old in state["config"].items():
-                same = self.config[key] == old or re.fullmatch(self.MAY_CHANGE, key)
+                same = self.pin[key] == old or re.fullmatch(self.MUTABLE, key)
                 require(same, f"--resume: this run began with --{key.replace('_', '-')} {old}")
         self.history: list[Row] = state.get("history", [])  # any later steps will run again
         if rank() == 0:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
             write_json(self.path / "settings.json", self.config)
-            if config.resume:
-                say(f"Resuming after step {len(self.history)}, the last that was saved")
-                lines = [json.dumps(record) + "\n" for record in self.history]
-                (self.path / "metrics.jsonl").write_text("".join(lines), "utf-8")
+            lines = [json.dumps(record) + "\n" for record in self.history]
+            (self.path / "metrics.jsonl").write_text("".join(lines), "utf-8")
         return state
 
     def log(self, record: Row) -> None:
@@ -711,8 +706,7 @@ class OutputFolder:
     def save(self, **state: Any) -> None:
         """Write beside the last checkpoint and rename, so that a kill leaves one or the other."""
         if rank() == 0:
-            self.checkpoint.parent.mkdir(exist_ok=True)
-            state |= {"format": self.FORMAT, "config": self.config, "history": self.history}
+            state |= {"format": self.FORMAT, "config": self.pin, "history": self.history}
             torch.save(state, self.checkpoint.with_suffix(".tmp"))
             self.checkpoint.with_suffix(".tmp").replace(self.checkpoint)
 
@@ -727,7 +721,6 @@ class OutputFolder:
         summary |= {"seconds": time.perf_counter() - self.started, "peak_memory_bytes": peak}
         if rank() == 0:
             write_json(self.path / "summary.json", summary)
-            (self.path / "metrics.jsonl").touch()  # even if no step ran
         table = "".join(f"{key:<28}{before[key]:>10.3f}{after[key]:>10.3f}\n" for key in after)
         table = table and f"{'held out':<28}{'before':>10}{'after':>10}\n{table}"
         say(f"\n{table}\n{summary['seconds']:.0f} s. Results are in {self.path}")
@@ -736,6 +729,8 @@ class OutputFolder:
 
 def launch(train: Callable[[Any], object], config_type: Any) -> None:
     """Make flags of a Config's fields and train. With --resume, flags default to the run's own."""
+    memory = "out of memory: see --micro-batch-size, --max-length and --gradient-checkpointing"
+    mishaps = {"(out of|allocate) memory": memory, "No space|unexpected pos": "the disk is full"}
     try:
         config = tyro.cli(config_type)
         if config.resume and config.output_dir:
@@ -743,8 +738,13 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
                 saved = config_type(**read_json(Path(config.output_dir, "settings.json")))
             config = tyro.cli(config_type, default=saved)
         train(config)
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(f"Stopped. To go on: --resume --output-dir {OutputFolder.outermost}")
+    except Exception as error:  # libraries have their own types for mishaps, so go by their words
+        advice = [text for words, text in mishaps.items() if re.search(words, repr(error))]
+        if not advice and not isinstance(error, UserError | OSError):
+            raise
+        sys.exit(f"error: {advice[0] if advice else error}")
     if dist.is_initialized():  # not after a failure, when it could wait for ranks that wait for us
         dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
         dist.destroy_process_group()

@@ -40,6 +40,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from tqdm import trange
 
 import common
@@ -76,6 +78,7 @@ class Config:
     dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; weights stay fp32
     gradient_checkpointing: bool = False  # recompute activations: less memory, more time
     compile: bool = False  # torch.compile
+    fsdp: bool = False  # shard both models and the optimizer over the ranks, by FSDP2
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -90,6 +93,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_steps": (40, 0, 0),
     "dtype": ("float32", "float32", "bfloat16"),
 }
+UNSHARDED = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)  # as checkpoints are
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
@@ -260,13 +264,23 @@ def read_pairs(source: str, tokenizer: Tokenizer, max_length: int) -> list[Pair]
     return pairs
 
 
-def hold_out(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
-    """Keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed."""
-    prompts = {tuple(pair.prompt) for pair in pairs}
-    count = min(max(len(prompts) // 10, 1), 1000, len(prompts) - 1)
-    held = set(sorted(prompts, key=lambda prompt: Random(str(prompt)).random())[:count])
-    kept = [pair for pair in pairs if tuple(pair.prompt) not in held]
-    return kept, [pair for pair in pairs if tuple(pair.prompt) in held]
+def read_data(config: Config, tokenizer: Tokenizer, folder: Path) -> tuple[list[Pair], list[Pair]]:
+    """The pairs to train on and to evaluate. The toy's four prompts are shared, its pairs not."""
+    data = Path(config.data or folder / "toy.jsonl")
+    pairs = read_pairs(config.data or str(data), tokenizer, config.max_length)
+    if config.eval_data or tokenizer.spec == TOY_SPEC:
+        source = config.eval_data or str(data.with_name("toy_eval.jsonl"))
+        held_out = read_pairs(source, tokenizer, config.max_length)
+    else:  # keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed
+        prompts = sorted({tuple(p.prompt) for p in pairs}, key=lambda p: Random(str(p)).random())
+        held = set(prompts[: min(max(len(prompts) // 10, 1), 1000, len(prompts) - 1)])
+        held_out = [pair for pair in pairs if tuple(pair.prompt) in held]
+        pairs = [pair for pair in pairs if tuple(pair.prompt) not in held]
+    held_out, seen = held_out[: config.eval_size], {tuple(pair.prompt) for pair in pairs}
+    both = sum(tuple(pair.prompt) in seen for pair in held_out)
+    say(f"{len(pairs)} pairs to train on, {len(held_out)} to test ({both} with a trained prompt)")
+    say(f"The model sees:\n{tokenizer.decode(pairs[0].prompt + pairs[0].chosen, True)}\n")
+    return pairs, held_out
 
 
 # ---- The toy task, where every reply can be listed ---------------------------------------------
@@ -316,14 +330,10 @@ def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokeni
     best = best_reward(ref_logps, rewards, kl)
     # The implicit reward is the true one only up to a constant a question, so centre both.
     implicit, true = ((x - x.mean(1, keepdim=True)).flatten() for x in (logps - ref_logps, rewards))
-    return {
-        "exact/reward": now,
-        "exact/kl": kl,
-        "exact/best_reward_at_kl": best,
-        "exact/share_of_best_gain": (now - start) / (best - start),
-        "exact/reward_correlation": F.cosine_similarity(implicit, true, dim=0).item(),
-        "exact/entropy": -expected(logps, logps),
-    }
+    figures = dict(reward=now, kl=kl, best_reward_at_kl=best, entropy=-expected(logps, logps))
+    figures["share_of_best_gain"] = (now - start) / (best - start)
+    figures["reward_correlation"] = F.cosine_similarity(implicit, true, dim=0).item()
+    return {f"exact/{key}": value for key, value in figures.items()}
 
 
 def make_toy(folder: Path, seed: int) -> None:
@@ -350,20 +360,15 @@ def make_toy(folder: Path, seed: int) -> None:
 
 @torch.no_grad()
 def evaluate(
-    policy: Transformer,
-    reference: Transformer,
-    tokenizer: Tokenizer,
-    pairs: list[Pair],
-    config: Config,
+    policy: Transformer, reference: Transformer, tokenizer: Tokenizer, pairs: list, config: Config
 ) -> Row:
     """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
+    keep_whole(policy, True)  # also for saving it, after the last evaluation
     if not pairs:
         return {}
+    keep_whole(reference, True)
     room = policy.config.max_position_embeddings - max(len(pair.prompt) for pair in pairs)
-    limit = min(config.sample_length, room)
-
-    def measure(micro: Sequence[Pair]) -> list:
-        return score(policy, reference, micro).permute(2, 0, 1).tolist()
+    limit, size = min(config.sample_length, room), config.micro_batch_size
 
     def sample(chunk: range) -> list[tuple[Ids, float]]:
         prompts, seeds = [pairs[i].prompt for i in chunk], [(config.seed, i) for i in chunk]
@@ -371,21 +376,20 @@ def evaluate(
         logps = common.completion_logps(policy, prompts, replies)[0].sum(1)
         return list(zip(replies, logps.tolist(), strict=True))
 
-    measured = common.share_out(measure, pairs, config.micro_batch_size)
-    logratio, kl, logps = torch.tensor(measured).permute(1, 2, 0)  # each (2, pairs)
+    scores = common.share_out(lambda micro: [score(policy, reference, micro).cpu()], pairs, size)
+    logratio, kl, logps = torch.cat(scores, dim=2)  # each (2, pairs)
     _, metrics = pair_loss(logps, logps - logratio, config)
     figures = {key: value.item() for key, value in metrics.items()}
     figures["sequential_kl/chosen"], figures["sequential_kl/rejected"] = kl.mean(1).tolist()
     wins = ((logratio[0] - logratio[1]).sign() + 1) / 2
     figures["rewards/accuracies_stderr"] = wins.std(correction=0).item() / math.sqrt(len(pairs))
 
-    samples = common.share_out(sample, range(len(pairs)), 8 * config.micro_batch_size)
+    samples = common.share_out(sample, range(len(pairs)), 8 * size)
     figures["entropy"] = -sum(logp for _, logp in samples) / sum(len(ids) for ids, _ in samples)
     for pair, (ids, _) in zip(pairs[:2], samples, strict=False):
         say(f"  {tokenizer.decode(pair.prompt)[-200:]!r} -> {tokenizer.decode(ids)!r}")
-    return figures | (
-        exact_figures(policy, reference, tokenizer) if tokenizer.spec == TOY_SPEC else {}
-    )
+    exact = exact_figures(policy, reference, tokenizer) if tokenizer.spec == TOY_SPEC else {}
+    return figures | exact
 
 
 def plot(history: list[Row], path: Path) -> None:
@@ -412,6 +416,20 @@ def plot(history: list[Row], path: Path) -> None:
 # ---- Training ----------------------------------------------------------------------------------
 
 
+def shard(model: Transformer, ranks: int) -> Transformer:
+    """--fsdp: each rank keeps a slice of every weight, and gathers a block only while it runs."""
+    for module in [*model.layers, model] if ranks > 1 else []:
+        fully_shard(module, mesh=dist.init_device_mesh(model.device.type, (ranks,)))
+    return model
+
+
+def keep_whole(model: Any, whole: bool) -> None:
+    """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
+    for module in [*model.layers, model] if isinstance(model, FSDPModule) else []:
+        module.set_reshard_after_forward(not whole and module is not model, recurse=False)
+        module.unshard() if whole else module.reshard()
+
+
 def make_optimizer(model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
     weights = [p for p in model.parameters() if p.requires_grad]
     return torch.optim.AdamW(weights, learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
@@ -420,9 +438,11 @@ def make_optimizer(model: nn.Module, learning_rate: float) -> torch.optim.Optimi
 def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = optimizer.param_groups[0]["params"]
-    if dist.is_initialized():
-        for p in weights:
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # this rank had no share
+    for p in weights if dist.is_initialized() else []:
+        p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # this rank had no share
+        if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
+            p.grad *= dist.get_world_size()
+        else:
             dist.all_reduce(p.grad)
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
@@ -447,8 +467,11 @@ def backward(
     policy: Transformer, reference: Transformer, batch: list[Pair], known: dict, config: Config
 ) -> Row:
     """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
+    keep_whole(policy, False)
+    keep_whole(reference, False)
     # The reference is frozen, so a pair's log-probabilities are `known` after its first epoch.
-    new, size = [pair for pair in batch if pair.row not in known], config.micro_batch_size
+    new = [pair for pair in batch if config.fsdp or pair.row not in known]
+    size = config.micro_batch_size
     found = common.share_out(lambda micro: pair_logps(reference, micro).T.tolist(), new, size)
     known.update(zip([pair.row for pair in new], found, strict=True))
 
@@ -459,7 +482,7 @@ def backward(
         (share * loss).backward()
         return [{key: share * value.item() for key, value in metrics.items()}]
 
-    parts = common.share_out(learn, batch, config.micro_batch_size)
+    parts = common.share_out(learn, batch, size)
     return {key: sum(part[key] for part in parts) for key in parts[0]}
 
 
@@ -483,11 +506,14 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     if config.sft_steps and not state:
         sft(policy, pairs, config)
     reference = common.place(copy.deepcopy(policy).requires_grad_(False), device, config)
+    shards = dist.get_world_size() if config.fsdp and dist.is_initialized() else 1
+    policy, reference = shard(policy, shards), shard(reference, shards)
     optimizer = make_optimizer(policy, config.learning_rate)
-    saved: Row = {"policy": policy, "optimizer": optimizer}
-    saved |= {"reference": reference} if config.sft_steps or model else {}  # else it is --model
+    saved: Row = {"policy": (policy, [optimizer])}
+    saved |= {"reference": (reference, [])} if config.sft_steps or model else {}  # else --model
     for key in saved.keys() & state.keys():
-        saved[key].load_state_dict(state.pop(key))
+        parts = dict(zip(["model_state_dict", "optim_state_dict"], state.pop(key), strict=True))
+        dcp.set_state_dict(*saved[key], **parts, options=UNSHARDED)
     test = partial(evaluate, policy, reference, tokenizer, held_out, config)
     before = state["before"] if state else test()  # the reference's figures, after any SFT
     known = state.get("known", {})
@@ -496,6 +522,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     for step in bar:
         started = time.perf_counter()
         batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+        batch *= shards // math.gcd(len(batch), shards)  # under FSDP2 all ranks need equal shares
         record = {"step": step} | backward(policy, reference, batch, known, config)
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         optimizer.param_groups[0]["lr"] = learning_rate
@@ -507,30 +534,14 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         out.log(record)
         bar.set_postfix(loss=record["loss"], margin=record["rewards/margins"], refresh=False)
         if step == config.max_steps or (config.save_steps and step % config.save_steps == 0):
-            out.save(before=before, known=known, **{k: v.state_dict() for k, v in saved.items()})
+            parts = {key: dcp.get_state_dict(*saved[key], options=UNSHARDED) for key in saved}
+            out.save(before=before, known=known, **parts)
 
     after = test() if out.history else before
     if common.rank() == 0:
         common.save(policy, tokenizer, out.path / "model")
         plot(out.history, out.path / "curves.png")
     return out.finish(before, after)
-
-
-def read_data(config: Config, tokenizer: Tokenizer, folder: Path) -> tuple[list[Pair], list[Pair]]:
-    """The pairs to train on and to evaluate. The toy's four prompts are shared, its pairs not."""
-    data = Path(config.data or folder / "toy.jsonl")
-    pairs = read_pairs(config.data or str(data), tokenizer, config.max_length)
-    if config.eval_data or tokenizer.spec == TOY_SPEC:
-        source = config.eval_data or str(data.with_name("toy_eval.jsonl"))
-        held_out = read_pairs(source, tokenizer, config.max_length)
-    else:
-        pairs, held_out = hold_out(pairs)
-    held_out = held_out[: config.eval_size]
-    seen = {tuple(pair.prompt) for pair in pairs}
-    both = sum(tuple(pair.prompt) in seen for pair in held_out)
-    say(f"{len(pairs)} pairs to train on, {len(held_out)} to test ({both} with a trained prompt)")
-    say(f"The model sees:\n{tokenizer.decode(pairs[0].prompt + pairs[0].chosen, True)}\n")
-    return pairs, held_out
 
 
 def check(config: Config) -> None:

@@ -26,7 +26,7 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -196,11 +196,9 @@ def reward_loss(model: RewardModel, rows: list[Example], config: Config) -> Row:
 @torch.no_grad()
 def centre(model: RewardModel, rows: list[Example], config: Config) -> None:
     """Set the bias so that demonstrations (or rankings' best replies) have a mean reward of 0."""
-
-    def part(micro: Sequence[Example]) -> list[float]:
-        return model([row.prompt for row in micro], [row.replies[0] for row in micro]).tolist()
-
-    model.head.bias.sub_(fmean(common.share_out(part, rows, config.micro_batch_size)))
+    pairs, size = [(row.prompt, row.replies[0]) for row in rows], config.micro_batch_size
+    rewards = common.share_out(lambda some: model(*zip(*some, strict=True)).tolist(), pairs, size)
+    model.head.bias.sub_(fmean(rewards))
 
 
 def load_reward_model(folder: str) -> tuple[RewardModel, Tokenizer]:
@@ -267,18 +265,16 @@ def rollout(models: Models, rows: list[Example], step: int, config: Config) -> l
     """Sample one reply to each prompt, and see what the four models make of it."""
     stop, limit, tau = models.tokenizer.stop_ids, config.max_completion_length, config.temperature
 
-    def part(chunk: range) -> list[Episode]:
+    def part(chunk: range) -> Iterator[Episode]:
         prompts, seeds = [rows[i].prompt for i in chunk], [(config.seed, step, i) for i in chunk]
         replies = common.generate(models.policy, prompts, seeds, stop, limit, tau)
         logps, _ = common.completion_logps(models.policy, prompts, replies, tau)
         ref, _ = common.completion_logps(models.reference, prompts, replies, tau)
         scores, values = models.reward(prompts, replies), models.value.values(prompts, replies)
-        episodes = []
         for i, reply in enumerate(replies):
             penalty = 0 if reply[-1] in stop else config.missing_eos_penalty
             per_token = (x[i, : len(reply)].to("cpu", copy=True) for x in (logps, ref, values))
-            episodes.append(Episode(prompts[i], reply, scores[i].item() - penalty, *per_token))
-        return episodes
+            yield Episode(prompts[i], reply, scores[i].item() - penalty, *per_token)
 
     return common.share_out(part, range(len(rows)), 8 * config.micro_batch_size)
 
@@ -333,18 +329,22 @@ def ppo_step(
 
 # ---- Data --------------------------------------------------------------------------------------
 
-PROMPTS = ["instruction", "prompt", "question", "text"]
-REPLIES = ["responses", "chosen", "completion", "output", "response", "answer", "messages"]
+PROMPTS = ["instruction", "prompt", "question", "problem", "text", "conversations"]
+REPLIES = ["responses", "chosen", "completion", "output", "response", "solution", "answer"]
+REPLIES += ["messages", "conversations"]
 
 
 def as_turns(value: Any, role: str) -> list[Row]:
-    """Text, role/content messages, or hh-rlhf's "Human: ... Assistant: ...", as messages."""
+    """Text, messages (ShareGPT's too), or hh-rlhf's "Human: ... Assistant: ...", as messages."""
     if isinstance(value, str) and value.startswith("\n\nHuman:"):
         _, *parts = re.split(r"\n\n(Human|Assistant): ?", value)
-        roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
-        return [{"role": r, "content": text} for r, text in zip(roles, parts[1::2], strict=True)]
+        value = [{"from": parts[i].lower(), "value": parts[i + 1]} for i in range(0, len(parts), 2)]
+    if isinstance(value, dict):
+        who, text = value.get("role") or value["from"], value.get("content", value.get("value"))
+        return [{"role": {"human": "user", "gpt": "assistant"}.get(who, who), "content": text}]
     if isinstance(value, list):  # if the user spoke last, the reply is still empty
-        return value + as_turns("", role) * (role == "assistant" and value[-1]["role"] == "user")
+        turns = [as_turns(dict(message), role)[0] for message in value]
+        return turns + as_turns("", role) * (role == "assistant" and turns[-1]["role"] == "user")
     return [{"role": role, "content": "" if value is None else str(value)}]
 
 
@@ -360,7 +360,7 @@ def encode_row(row: Row, stage: str, tokenizer: Tokenizer) -> Example:
     chats = [as_turns(side, "assistant") for side in sides]
 
     prompt, context = row.get(asked) or "", row.get("input") or row.get("context")
-    if context or asked in ("instruction", "question"):  # a user's turn, not text to go on from
+    if context or asked not in ("prompt", "text") or isinstance(prompt, list):  # not text to extend
         prompt = as_turns(f"{prompt}\n\n{context}" if context else prompt, "user")
     if chats and len(chats[0]) > 1:  # whole dialogues, of which only the last turn is the reply
         prompt = chats[0][:-1] if all(chat[:-1] == chats[0][:-1] for chat in chats) else ""

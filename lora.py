@@ -16,7 +16,6 @@ added into the matrix so that inference costs no more, and one base model can se
 
 Where we differ from the paper: A starts uniform, as in the authors' code, and not Gaussian. The
 learning rate does not decay, and there is no weight decay, label smoothing or default dropout.
-
 Shapes: a matrix maps k inputs to d outputs, and r is the rank.
 """
 
@@ -41,6 +40,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from tqdm import trange
 
 import common
@@ -81,6 +82,7 @@ class Config:
     dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; A and B stay fp32
     gradient_checkpointing: bool = False  # recompute activations: less memory, more time
     compile: bool = False  # torch.compile
+    fsdp: bool = False  # shard the model and the optimizer over the ranks, by FSDP2
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -93,17 +95,18 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
 }
 FULL_LEARNING_RATE = (1e-3, 5e-5, 1e-5)  # for --lora-r 0
 TOY_STEPS = 800  # of pretraining, when there is no --model
+AdamW = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
+TRAINED = dcp.StateDictOptions(True, True, True, strict=False)  # unsharded, on the CPU, no base
 
 # ---- Sec. 4: the method ------------------------------------------------------------------------
+
+Adapter = dict[str, "Update"]  # by the name of the layer that it updates
 
 
 class Update(NamedTuple):
     A: nn.Parameter  # (r, k)
     B: nn.Parameter  # (d, r)
     scale: float  # alpha / r
-
-
-Adapter = dict[str, Update]  # by the name of the layer that it updates
 
 
 class LoRALinear(nn.Module):
@@ -157,12 +160,11 @@ def add_lora(
 
 def merge_lora(model: nn.Module, merged: bool = True) -> nn.Module:
     """Sec. 4.1: W = W0 + dW, which adds no latency. `merged=False` subtracts it again."""
-    for layer in layers_of(model, LoRALinear).values():
-        if layer.merged != merged:
-            if layer.weight.itemsize < 4:  # in 16 bits, a small dW would round away
-                model.float()
-            layer.weight.data.add_(layer.delta(), alpha=1 if merged else -1)
-            layer.merged = merged
+    for layer in [m for m in layers_of(model, LoRALinear).values() if m.merged != merged]:
+        if layer.weight.itemsize < 4:  # in 16 bits, a small dW would round away
+            model.float()
+        layer.weight.data.add_(layer.delta(), alpha=1 if merged else -1)
+        layer.merged = merged
     return model
 
 
@@ -173,11 +175,9 @@ def get_adapter(model: nn.Module) -> Adapter:
 def set_adapter(model: nn.Module, adapter: Adapter, dropout: float = 0.0) -> nn.Module:
     """Sec. 4.1: switch tasks. Any earlier adapter is unmerged and taken off; {} leaves the base."""
     for name, layer in layers_of(merge_lora(model, merged=False), LoRALinear).items():
-        base = nn.Linear(layer.weight.size(1), len(layer.weight), device="meta").train(
-            layer.training
-        )
+        base = nn.Linear(layer.weight.size(1), len(layer.weight), device="meta")
         base.weight, base.bias = layer.weight, layer.bias
-        model.set_submodule(name, base)
+        model.set_submodule(name, base.train(layer.training))
     linears = layers_of(model.requires_grad_(False), nn.Linear)
     for name, update in adapter.items():
         layer = LoRALinear(linears[name], update, dropout)
@@ -202,23 +202,16 @@ def subspace_similarity(A: Tensor, other: Tensor, i: int, j: int) -> float:
     return (U[:i] @ U_other[:j].T).square().sum().item() / min(i, j)
 
 
-def projected_norm(W: Tensor, directions: Tensor, r: int) -> float:
-    """Table 7: ||U^T W V^T||, the part of W along another matrix's top r singular vectors."""
-    U, _, V = torch.linalg.svd(directions.detach(), full_matrices=False)
-    return (U[:, :r].T @ W @ V[:r].T).norm().item()
-
-
 def amplification(W: Tensor, delta: Tensor, r: int) -> float:
-    """Sec. 7.3: the size of dW, over the size of what W already had in dW's r directions."""
-    return delta.norm().item() / projected_norm(W, delta, r)
+    """Sec. 7.3: the size of dW, over ||U^T W V^T||, what W had along dW's r singular vectors."""
+    U, _, V = torch.linalg.svd(delta.detach(), full_matrices=False)
+    return (delta.norm() / (U[:, :r].T @ W @ V[:r].T).norm()).item()
 
 
 # ---- Adapters on disk, in PEFT's format --------------------------------------------------------
 
-LACKED = (  # PEFT's features that an adapter may not use
-    r"use_(?!rslora).*|modules_to_save|lora_bias|layer_replication|trainable_token_indices"
-    r"|target_parameters|alora_invocation_tokens|(?!eva).*_config"
-)
+LACKED = r"use_(?!rslora).*|modules_to_save|lora_bias|layer_replication|trainable_token_indices"
+LACKED += r"|target_parameters|alora_invocation_tokens|(?!eva).*_config"  # of PEFT's features
 
 
 def peft_names(model: Transformer) -> dict[str, list[str]]:
@@ -230,8 +223,7 @@ def peft_names(model: Transformer) -> dict[str, list[str]]:
 
 
 def save_adapter(model: Transformer, folder: Path, base: str) -> None:
-    adapter, names, ranks, alphas = get_adapter(model), peft_names(model), {}, {}
-    tensors: Row = {}
+    adapter, names, tensors, ranks, alphas = get_adapter(model), peft_names(model), Row(), {}, {}
     for theirs, ours in names.items():
         if updates := [adapter[name] for name in ours if name in adapter]:
             # A fused matrix gets one wider update: the As stacked, and each B in its own block.
@@ -240,8 +232,8 @@ def save_adapter(model: Transformer, folder: Path, base: str) -> None:
             A, B = torch.cat([update.A.cpu() for update in updates]), torch.block_diag(*blocks)
             if len(updates) == 3 and updates[0].A is updates[1].A:  # unless they share an A
                 A, B = A.chunk(3)[0], torch.cat(blocks)
-            tensors |= {f"base_model.model.{theirs}.lora_A.weight": A.detach().contiguous()}
-            tensors |= {f"base_model.model.{theirs}.lora_B.weight": B.detach().contiguous()}
+            tensors[f"base_model.model.{theirs}.lora_A.weight"] = A.detach().contiguous()
+            tensors[f"base_model.model.{theirs}.lora_B.weight"] = B.detach().contiguous()
             ranks[theirs], alphas[theirs] = len(A), updates[0].scale * len(A)
     short, first = sorted({name.rpartition(".")[2] for name in ranks}), next(iter(ranks))
     settings: Row = dict(peft_type="LORA", task_type="CAUSAL_LM", base_model_name_or_path=base)
@@ -295,8 +287,8 @@ def unfuse(names: list[str], A: nn.Parameter, B: Tensor, scale: float) -> Adapte
 
 # ---- Data --------------------------------------------------------------------------------------
 
-PROMPTS = ["instruction", "prompt", "question"]
-REPLIES = ["completion", "output", "response", "answer"]
+PROMPTS = ["instruction", "prompt", "question", "problem"]
+REPLIES = ["completion", "output", "response", "solution", "answer"]
 ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -324,7 +316,7 @@ def encode_row(row: Row, tokenizer: Tokenizer, prompts: list, replies: list) -> 
         prompt, reply = row[asked[0]], row[answered[0]]
         if asked[0] == "instruction" and (extra := row.get("input") or row.get("context")):
             prompt = f"{prompt}\n\n{extra}"
-        plain = isinstance(prompt, str) and asked[0] not in ("instruction", "question")
+        plain = isinstance(prompt, str) and asked[0] not in ("instruction", "question", "problem")
         given = as_turns(prompt, "user")
         turns, first = given + as_turns(reply, "assistant"), len(given)
     elif chat := row.get("messages") or row.get("conversations"):
@@ -366,10 +358,9 @@ def read_examples(source: str, tokenizer: Tokenizer, config: Config) -> list[lis
         if kept := [Span(s.prompt, s.rest[:n], s.is_target[:n]) for s, n in rooms if n > 0]:
             examples.append(kept)
             cut += kept != spans
-    report = f"{len(rows) - len(examples)} of {len(rows)} rows skipped as empty or too long"
-    report += f", and {cut} cut, at --max-length {config.max_length}"
-    require(examples, f"{source}: {report}")
-    say(f"{source}: {report}")
+    lost = f"{source}: {len(rows) - len(examples)} of {len(rows)} rows skipped as empty or too long"
+    require(examples, report := f"{lost}, and {cut} cut, at --max-length {config.max_length}")
+    say(report)
     return examples
 
 
@@ -393,6 +384,20 @@ def read_data(config: Config, tokenizer: Tokenizer) -> tuple[list[list[Span]], l
 # ---- Training ----------------------------------------------------------------------------------
 
 
+def shard(model: Transformer, ranks: int) -> Transformer:
+    """--fsdp: each rank keeps a slice of every weight, and gathers a block only while it runs."""
+    for module in [*model.layers, model] if ranks > 1 else []:
+        fully_shard(module, mesh=dist.init_device_mesh(model.device.type, (ranks,)))
+    return model
+
+
+def keep_whole(model: Any, whole: bool) -> None:
+    """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
+    for module in [*model.layers, model] if isinstance(model, FSDPModule) else []:
+        module.set_reshard_after_forward(not whole and module is not model, recurse=False)
+        module.unshard() if whole else module.reshard()
+
+
 def mean_loss(model: Transformer, rows: list[list[Span]], size: int) -> float:
     """Minus Eq. 2, a target token, over all ranks. Where gradients are on, also backward."""
     targets = sum(sum(span.is_target) for row in rows for span in row)
@@ -411,9 +416,11 @@ def mean_loss(model: Transformer, rows: list[list[Span]], size: int) -> float:
 def optimizer_step(optimizer: torch.optim.Optimizer, across_ranks: bool = True) -> float:
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = optimizer.param_groups[0]["params"]
-    if across_ranks and dist.is_initialized():
-        for p in weights:
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # this rank had no share
+    for p in weights if across_ranks and dist.is_initialized() else []:
+        p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # this rank had no share
+        if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
+            p.grad *= dist.get_world_size()
+        else:
             dist.all_reduce(p.grad)
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
@@ -424,6 +431,7 @@ def optimizer_step(optimizer: torch.optim.Optimizer, across_ranks: bool = True) 
 
 @torch.no_grad()
 def evaluate(model: Transformer, tokenizer: Tokenizer, rows: list, config: Config) -> Row:
+    keep_whole(model, True)  # also for saving it, after the last evaluation
     for prompt, _, _ in (row[0] for row in rows[:2]):
         limit = min(24, config.max_length - len(prompt))
         [ids] = common.generate(model, [prompt], [0], tokenizer.stop_ids, limit, temperature=0)
@@ -455,16 +463,15 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     base, tokenizer = common.load(config.model)
     config = fill_defaults(config, base, device)
     torch.manual_seed(config.seed)
-    model = base = common.place(model or adapt(base, config), device, config)
+    shards = dist.get_world_size() if config.fsdp and dist.is_initialized() else 1
+    model = base = shard(common.place(model or adapt(base, config), device, config), shards)
     rows, held_out = read_data(config, tokenizer)
     if config.max_steps is None:
         config = replace(config, max_steps=math.ceil(len(rows) / config.batch_size))
 
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = make_optimizer(trained.values(), config.learning_rate)
+    optimizer = AdamW(trained := [p for p in model.parameters() if p.requires_grad])
     if state := out.start(config):
-        model.load_state_dict(state.pop("trained"), strict=False)
-        optimizer.load_state_dict(state.pop("optimizer"))
+        dcp.set_state_dict(model, optimizer, **state.pop("parts"), options=TRAINED)
     before = state["before"] if state else evaluate(model, tokenizer, held_out, config)
 
     bar = trange(len(out.history) + 1, config.max_steps + 1, desc="LoRA", disable=common.rank() > 0)
@@ -472,6 +479,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         started = time.perf_counter()
         torch.manual_seed(hash((config.seed, step, common.rank())))  # for dropout
         batch = common.batch_at(rows, step, config.batch_size, config.seed)
+        batch *= shards // math.gcd(len(batch), shards)  # under FSDP2 all ranks need equal shares
+        keep_whole(model, False)
         record = {"step": step, "loss": mean_loss(model.train(), batch, config.micro_batch_size)}
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         optimizer.param_groups[0]["lr"] = learning_rate
@@ -483,7 +492,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         out.log(record)
         bar.set_postfix(loss=record["loss"], refresh=False)
         if step == config.max_steps or (config.save_steps and step % config.save_steps == 0):
-            out.save(before=before, trained=trained, optimizer=optimizer.state_dict())
+            weights, moments = dcp.get_state_dict(model, optimizer, options=TRAINED)
+            out.save(before=before, parts=dict(model_state_dict=weights, optim_state_dict=moments))
 
     after = evaluate(model.eval(), tokenizer, held_out, config) if out.history else before
     if common.rank() == 0:
@@ -491,13 +501,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             save_adapter(model, out.path / "adapter", config.model)
         common.save(model, tokenizer, out.path / "model")  # merged
         plot({"training loss": out.history}, out.path / "curves.png")
-    sizes = {"trainable_parameters": sum(p.numel() for p in trained.values())}
+    sizes = {"trainable_parameters": sum(p.numel() for p in trained)}
     sizes["optimizer_bytes"] = sum(t.nbytes for s in optimizer.state.values() for t in s.values())
     return out.finish(before, after, **sizes)
-
-
-def make_optimizer(weights: Iterable[Tensor], learning_rate: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(weights, learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
 
 
 def check(config: Config) -> None:
@@ -523,12 +529,11 @@ def fill_defaults(config: Config, model: Transformer, device: torch.device) -> C
 def plot(logs: dict[str, list[Row]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6, 3), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    axes: Any = Figure((6, 3), layout="constrained").add_subplot(xlabel="step", ylabel="loss")
     for name, log in logs.items():
         axes.plot(range(1, len(log) + 1), [record["loss"] for record in log], label=name)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    axes.figure.savefig(path, dpi=120)
 
 
 # ---- The toy: one base, two tasks --------------------------------------------------------------
@@ -546,7 +551,7 @@ def make_toy(folder: Path, seed: int) -> None:
         (folder / f"{task}.jsonl").write_text("\n".join(map(json.dumps, rows)) + "\n", "utf-8")
     torch.manual_seed(seed)
     model = Transformer(common.ModelConfig(tokenizer.vocab_size, 64, 128, 2, 4))
-    optimizer = make_optimizer(model.parameters(), 3e-3)
+    optimizer = AdamW(model.parameters(), 3e-3)
     for _ in trange(TOY_STEPS, desc="pretraining"):
         batch = list(product(enumerate(SKILLS.values()), rng.sample(words[5000:], 8)))
         prompts = [tokenizer.encode(f"{sign}{word}=") for (sign, _), word in batch]
@@ -567,8 +572,7 @@ def compare_on_toy(config: Config, out: common.OutputFolder) -> Row:
         toy.data, toy.resume = f"{out.path}/{task}.jsonl", config.resume and run.exists()
         runs[run.name] = last = train(replace(toy, lora_r=r, output_dir=str(run)))
     if common.rank() > 0:
-        return out.finish(last["before"], last["after"], runs=runs)
-
+        return last
     model, tokenizer = common.load(toy.model)
     say("\nrun           loss before     after  trainable  optimizer bytes  checkpoint bytes")
     for name, result in runs.items():

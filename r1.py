@@ -317,9 +317,8 @@ def reject(task: Task, teacher: Any, rows: list[Row], general: list[Row], file: 
         fault = next((name for name, found in faults.items() if found), "kept")
         counts[fault] += 1
         kept |= {(s["prompt"], text): s} if fault == "kept" else {}
-    advice = "None is kept: try --stage cold-start on traces, or --stage rejection-sft on more"
     say(report := "Of the samples, " + ", ".join(f"{n} {what}" for what, n in counts.items()))
-    require(kept, f"{report}. {advice}")
+    require(kept, f"{report}. None is kept: try --stage cold-start, or more --rejection-prompts")
     write_rows(rows := [*kept.values(), *general], "prompt completion answer", file)
     return rows
 
@@ -342,6 +341,9 @@ def tidy(row: Row) -> Row:
     """Give a row a "prompt", an "answer" and a "completion" in tags. It may lack the last two."""
     kinds = PROMPTS, ANSWERS, REPLIES
     prompt, answer, reply = (next((row[k] for k in keys if k in row), "") for keys in kinds)
+    if chat := row.get("conversations"):  # ShareGPT's, with any chosen reply after it
+        who, chat = dict(human="user", gpt="assistant"), [*chat, row.get("chosen")]
+        reply = [{"role": who.get(t["from"], t["from"]), "content": t["value"]} for t in chat if t]
     if isinstance(reply, str) and reply.startswith("\n\nHuman:"):  # hh-rlhf's whole dialogues
         start, _, reply = reply.replace("\n\nHuman:", "\n\nUser:").rpartition("\n\nAssistant:")
         prompt = start.removeprefix("\n\nUser:").strip()
@@ -381,10 +383,9 @@ def read(source: str, needed: str, task: Task, tokenizer: Tokenizer, general: bo
 
 def read_data(task: Task, tokenizer: Tokenizer, config: Config) -> Row:
     """Each file's rows, less every prompt that is held out in `task.tests`."""
-    gold = "prompt" if config.reward else "answer"
-    needs = dict(data="completion" if config.stage in ("cold-start", "distill") else gold)
+    gold, sft = "prompt" if config.reward else "answer", config.stage in ("cold-start", "distill")
+    needs = dict(data="completion" if sft else gold, eval_data=gold, general_prompts="prompt")
     needs |= dict(cold_start_data="completion", general_data="completion")
-    needs |= dict(general_prompts="prompt", eval_data=gold)
     given = {name: source for name in needs if (source := getattr(config, name))}
     files = {k: read(given[k], needs[k], task, tokenizer, general="general" in k) for k in given}
     files.setdefault("general_prompts", files.get("general_data", []))
@@ -446,8 +447,7 @@ def make_toy(folder: Path, seed: int) -> Row:
         paths[flag] = folder / f"untrained-{flag}"
         if common.rank() == 0:
             common.save(model, tokenizer, paths[flag])
-    if dist.is_initialized():
-        dist.barrier()  # until rank 0 has written them
+    common.share_out(list, [])  # waits until rank 0 has written them
     return {flag: str(path) for flag, path in paths.items()}
 
 

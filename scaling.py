@@ -552,7 +552,7 @@ def train(config: Config) -> Row:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
         dist.init_process_group("gloo", timeout=timedelta(days=7))  # ranks wait for whole runs
     out = common.OutputFolder(config, "scaling")
-    out.MAY_CHANGE += "|predict|budget|bootstrap|drop_highest"  # a finished sweep can be asked more
+    out.MUTABLE += "|predict|budget|bootstrap|drop_highest"  # a finished sweep can be asked more
     sweep = None if config.table else Sweep(config, device, out)
     runs = [] if sweep else read_table(config)
     out.start(config)

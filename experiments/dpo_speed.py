@@ -49,7 +49,8 @@ def run_trl(work: Work, micro_batch_size: int, folder: str) -> Row:
     import trl
 
     tokenizer = common.load(work.model)[1]
-    pairs, _ = dpo.hold_out(dpo.read_pairs(work.data, tokenizer, work.max_length))
+    settings = dpo.Config(data=work.data, max_length=work.max_length)
+    pairs, _ = dpo.read_data(settings, tokenizer, Path(folder))
     pairs = common.batch_at(pairs, 1, (work.steps + 1) * work.pairs, seed=0)  # in our order
     columns = "prompt", "chosen", "rejected"
     rows = [{key: tokenizer.decode(getattr(pair, key)) for key in columns} for pair in pairs]

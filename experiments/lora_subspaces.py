@@ -22,10 +22,16 @@ def similarities(A: Tensor, other: Tensor) -> list[list[float]]:
     return [[lora.subspace_similarity(A, other, i, j) for j in columns] for i in rows]
 
 
+def projected_norm(W: Tensor, directions: Tensor, r: int) -> float:
+    """||U^T W V^T||, the part of W along another matrix's top r singular vectors."""
+    U, _, V = torch.linalg.svd(directions, full_matrices=False)
+    return (U[:, :r].T @ W @ V[:r].T).norm().item()
+
+
 def table_7(W: Tensor, update: lora.Update) -> Row:
     delta, r = (update.scale * update.B @ update.A).detach(), len(update.A)
     sources = {"along_dW": delta, "along_W": W, "along_random": torch.randn_like(W)}
-    row: Row = {name: lora.projected_norm(W, source, r) for name, source in sources.items()}
+    row: Row = {name: projected_norm(W, source, r) for name, source in sources.items()}
     row |= {"r": r, "norm_dW": delta.norm().item(), "norm_W": W.norm().item()}
     return row | {"amplification": lora.amplification(W, delta, r)}
 

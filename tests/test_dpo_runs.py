@@ -123,10 +123,12 @@ def test_unusable_pairs_are_counted_aloud(tmp_path, capsys):
         read(tmp_path, rows[3:4])
 
 
-def test_held_out_prompts_are_never_trained_on():
-    kept, held = dpo.hold_out([dpo.Pair([i % 50], [i], [0]) for i in range(200)])
+def test_held_out_prompts_are_never_trained_on(tmp_path):
+    rows = [{"prompt": f"{i % 50}?", "chosen": str(i), "rejected": "no"} for i in range(200)]
+    config = dpo.Config(data=write_jsonl(tmp_path / "pairs.jsonl", rows), max_length=20)
+    kept, held = dpo.read_data(config, common.byte_tokenizer(), tmp_path)
     assert (len(kept), len(held)) == (180, 20)
-    assert not {p.prompt[0] for p in kept} & {p.prompt[0] for p in held}
+    assert not {str(p.prompt) for p in kept} & {str(p.prompt) for p in held}
 
 
 @pytest.mark.parametrize("sft_steps", [0, 5])
