@@ -6,7 +6,6 @@ python -m experiments.plot_runs runs/a runs/b --keys reward kl --output compared
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 import tyro
 from matplotlib.axes import Axes
@@ -14,8 +13,6 @@ from matplotlib.figure import Figure
 
 import common
 from common import Row
-
-matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is only a $
 
 
 def read_log(run: Path) -> list[Row]:
@@ -52,8 +49,10 @@ def main(
         for log in logs.values():
             records = [record for record in log if key in record]
             axes.plot([r["step"] for r in records], [r[key] for r in records])
-        axes.set(xlabel="step", ylabel=key)
-    all_axes[0].legend(all_axes[0].lines, list(logs))
+        axes.set_xlabel("step")
+        axes.set_ylabel(key, parse_math=False)
+    for name in all_axes[0].legend(all_axes[0].lines, list(logs)).get_texts():
+        name.set_parse_math(False)  # a $ in a folder's name is only a $
     figure.savefig(output, dpi=120)
 
 
