@@ -13,7 +13,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from itertools import chain, product, zip_longest
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-import huggingface_hub
+import huggingface_hub as hub
 import numpy as np
 import safetensors.torch
 import tiktoken
@@ -258,14 +258,11 @@ def read_rows(source: str, columns: Sequence[str], whole: bool = False) -> list[
 def parse_rows(lines: list[str], kind: str, columns: Sequence[str]) -> list[Row]:
     if kind == ".txt":
         return [{"text": line.removesuffix("\n")} for line in lines]
-    if kind in (".json", ".jsonl") and "".join(lines).lstrip().startswith("["):
-        return json.loads("".join(lines))
-    rows = []
     if kind in (".json", ".jsonl"):
-        for number, line in enumerate(lines, 1):
-            with blame(f"line {number}"):
-                rows.append(json.loads(line.strip() or "{}"))
-        return rows
+        if "".join(lines).lstrip().startswith("["):
+            return json.loads("".join(lines))
+        numbered = enumerate((line.strip() or "{}" for line in lines), 1)
+        return [blame(f"line {number}")(json.loads)(line) for number, line in numbered]
 
     # A table's header and separator are the line and the character that show most of `columns`.
     csv.field_size_limit(2**30)
@@ -275,7 +272,7 @@ def parse_rows(lines: list[str], kind: str, columns: Sequence[str]) -> list[Row]
     start, mark = max(headers, key=lambda k: len({*headers[k]} & {*columns}), default=(0, ","))
     header = headers.get((start, mark), [])
     require(all(header.count(name) < 2 for name in columns), f"a column repeats in {header}")
-    reader = csv.reader(lines[start + 1 :], delimiter=mark, strict=True)
+    rows, reader = [], csv.reader(lines[start + 1 :], delimiter=mark, strict=True)
     for cells in reader:
         extra = f"line {start + 1 + reader.line_num} has more cells than the header {header}"
         require(not "".join(cells[len(header) :]).strip(), extra)
@@ -441,39 +438,40 @@ def stored_weights(model: Transformer) -> dict[str, list[Tensor]]:
     return stored
 
 
-def find_model(name: str, *patterns: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    with blame("no such folder, and the hub did not give it"):
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+def model_file(model: str, name: str, needed: bool = False) -> Path:
+    """Where a model's file is, or would be. The hub is asked by name: a mirror may list none."""
+    excused = [] if needed else [hub.errors.EntryNotFoundError]
+    with blame("no such folder, and the hub did not give it"), suppress(*excused):
+        return Path(model, name) if Path(model).is_dir() else Path(hub.hf_hub_download(model, name))
+    return Path(model, name)
 
 
 def load(name: str) -> tuple[Transformer, Tokenizer]:
     """A model from a folder or the hub, in fp32 on the CPU, and its tokenizer."""
     with blame(f"model {name}"):
-        folder = find_model(name, "*.json", "*.jinja")  # the weights can wait until these pass
-        config = parse_config(read_json(folder / "config.json"))
-        settings = read_json(folder / "tokenizer_config.json", optional=True)
-        if (folder / "chat_template.jinja").exists():
-            settings["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
-        listed = config.other, read_json(folder / "generation_config.json", optional=True)
-        ends = [np.ravel(file.get("eos_token_id")).tolist() for file in listed]  # one, or a list
-        stop_ids = [i for i in chain(*ends) if i is not None]
-        tokenizer = Tokenizer(read_json(folder / "tokenizer.json"), settings, stop_ids)
+        file = partial(model_file, name)
+        config = parse_config(read_json(file("config.json", needed=True)))
+        settings = read_json(file("tokenizer_config.json"), optional=True)
+        if (template := file("chat_template.jinja")).exists():
+            settings["chat_template"] = template.read_text("utf-8-sig")
+        listed = config.other, read_json(file("generation_config.json"), optional=True)
+        ends = np.hstack([some.get("eos_token_id", []) for some in listed])  # each one, or a list
+        stop_ids = [int(i) for i in ends if i is not None]
+        tokenizer = Tokenizer(read_json(file("tokenizer.json", True)), settings, stop_ids)
 
         with torch.device("meta"):  # do not draw weights only to overwrite them
             model = Transformer(config).to_empty(device="cpu")
         if config.tie_word_embeddings:
             model.lm_head.weight = model.embed_tokens.weight
-        wanted = stored_weights(model)
-        files = find_model(name, "model*.safetensors").glob("model*.safetensors")
-        for file in sorted(files, reverse=True):  # the whole model if it is there, else its shards
-            for key, tensor in safetensors.torch.load_file(file).items():
+        wanted, whole = stored_weights(model), file("model.safetensors")
+        index = {} if whole.exists() else read_json(file(f"{whole.name}.index.json"), optional=True)
+        for shard in {*index["weight_map"].values()} if index else [whole.name]:
+            for key, tensor in safetensors.torch.load_file(file(shard, needed=True)).items():
                 views = wanted.pop(key, None) or wanted.pop(f"transformer.{key}", [])
                 for view, part in zip(views, tensor.chunk(len(views) or 1, -1), strict=False):
                     require(view.shape == part.shape, f"{key} does not fit config.json")
                     view.copy_(part)
-        require(not wanted, f"no model*.safetensors file holds {next(iter(wanted), '')}")
+        require(not wanted, f"no safetensors file holds {next(iter(wanted), '')}")
     return model, tokenizer
 
 
@@ -581,21 +579,21 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
     return take(states, unpack.gather(1, pad(at, 0).to(model.device)))
 
 
+def token_logps(model: Transformer, states: Tensor, targets: Tensor) -> Tensor:
+    """States (N, D) -> log p(target), (N,). Logits past 128 MB go in chunks, redone in backward."""
+    if len(states) <= (size := 2**25 // model.config.vocab_size):
+        return -F.cross_entropy(model.logits(states), targets, reduction="none")
+    chunks = zip(states.split(size), targets.split(size), strict=True)
+    return torch.cat([recomputed(token_logps, model, *chunk) for chunk in chunks])
+
+
 def completion_logps(
     model: Transformer, prompts: Sequence[Ids], completions: Sequence[Ids], temperature: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Each completion token's log-probability (B, T), 0 on padding, and the real tokens' mask."""
-    targets = pad(completions, -1).to(model.device)
-    mask = targets >= 0
+    mask = (targets := pad(completions, -1).to(model.device)) >= 0
     states = completion_states(model, prompts, [ids[:-1] for ids in completions])[mask]  # (N, D)
-
-    def head(states: Tensor, targets: Tensor) -> Tensor:  # it is linear: scale its smaller input
-        return -F.cross_entropy(model.logits(states / temperature), targets, reduction="none")
-
-    # Past 128 MB of logits, go chunk by chunk, and compute each chunk again during backward.
-    size = 2**25 // model.config.vocab_size
-    run = partial(recomputed, head) if len(states) > size else head
-    logps = torch.cat(list(map(run, states.split(size), targets[mask].split(size))))
+    logps = token_logps(model, states / temperature, targets[mask])  # the head is linear
     return logps.new_zeros(mask.shape).masked_scatter(mask, logps), mask
 
 
@@ -735,8 +733,9 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
         config = tyro.cli(config_type)
         if config.resume and config.output_dir:
             with blame(f"--resume: {config.output_dir} holds no run of this script"):
-                saved = config_type(**read_json(Path(config.output_dir, "settings.json")))
-            config = tyro.cli(config_type, default=saved)
+                saved = read_json(Path(config.output_dir, "settings.json"))
+                saved = {key: tuple(v) if type(v) is list else v for key, v in saved.items()}
+                config = tyro.cli(config_type, default=config_type(**saved))
         train(config)
     except KeyboardInterrupt:
         sys.exit(f"Stopped. To go on: --resume --output-dir {OutputFolder.outermost}")

@@ -41,7 +41,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from tqdm import trange
 
 import common
@@ -425,7 +425,7 @@ def shard(model: Transformer, ranks: int) -> Transformer:
 
 def keep_whole(model: Any, whole: bool) -> None:
     """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
-    for module in [*model.layers, model] if isinstance(model, FSDPModule) else []:
+    for module in [*model.layers, model] if hasattr(model, "unshard") else []:
         module.set_reshard_after_forward(not whole and module is not model, recurse=False)
         module.unshard() if whole else module.reshard()
 

@@ -321,8 +321,9 @@ def read_problems(source: str, tokenizer: Tokenizer, config: Config) -> list[Row
     kept = [row for row in rows if len(row["prompt_ids"]) <= room]
     why = f"prompts exceed {room} tokens (max length {config.max_length} - --max-completion-length)"
     require(kept, f"{source}: all {why}")
-    if len(kept) < len(rows):
-        say(f"{source}: skipped {len(rows) - len(kept)} of {len(rows)} rows, whose {why}")
+    say(f"{source}: skipped {len(rows) - len(kept)} of {len(rows)} rows, whose {why}")
+    if texts := [v for row in kept if (v := gold_value(row.get("answer"))) and type(v) is str]:
+        say(f"{len(texts)} answers are not read as numbers, and must match as text: {texts[:5]}")
     return kept
 
 
@@ -524,11 +525,10 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     if config.model is None and not config.resume:  # rank 0 makes the toy, and the others wait
         common.share_out(lambda _: make_toy(out.path, config.seed), ["once"])
     policy, tokenizer = common.load(config.model or str(out.path / "base"))
-    policy = model or policy
-    config = fill_defaults(config, policy, device)
+    config = fill_defaults(config, model or policy, device)
     task = Task(config.data or str(out.path / "toy.jsonl"), tokenizer, config)
 
-    policy = common.place(policy, device, config)  # line 1
+    policy = common.place(model or policy, device, config)  # line 1
     reference = copy.deepcopy(policy).requires_grad_(False) if config.beta else None
     reward_model = RewardModel(policy) if config.iterative else None
     optimizer = make_optimizer(policy, config.learning_rate)

@@ -41,7 +41,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from tqdm import trange
 
 import common
@@ -249,13 +249,13 @@ def save_adapter(model: Transformer, folder: Path, base: str) -> None:
 def read_adapter(model: Transformer, source: str | Path) -> Adapter:
     """An adapter from a folder or the hub, checked in full, for `set_adapter`."""
     with blame(f"adapter {source}"):
-        folder = common.find_model(str(source), "adapter_*.json", "adapter_model.safetensors")
-        settings = common.read_json(folder / "adapter_config.json")
+        file = partial(common.model_file, str(source), needed=True)
+        settings = common.read_json(file("adapter_config.json"))
         require(settings["peft_type"] == "LORA", f"{settings['peft_type']} is not LoRA")
         lacked = [key for key, value in settings.items() if value and re.fullmatch(LACKED, key)]
         lacked += re.findall("pissa|olora|lora_ga", str(settings.get("init_lora_weights")))
         require(not lacked, f"it uses {', '.join(lacked)}, which is not supported")
-        tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+        tensors = safetensors.torch.load_file(file("adapter_model.safetensors"))
         names, adapter = peft_names(model), Adapter()
         misfit = f"does not fit this model; it is for {settings.get('base_model_name_or_path')}"
         some = settings.get("layers_to_transform") is not None or settings.get("exclude_modules")
@@ -393,7 +393,7 @@ def shard(model: Transformer, ranks: int) -> Transformer:
 
 def keep_whole(model: Any, whole: bool) -> None:
     """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
-    for module in [*model.layers, model] if isinstance(model, FSDPModule) else []:
+    for module in [*model.layers, model] if hasattr(model, "unshard") else []:
         module.set_reshard_after_forward(not whole and module is not model, recurse=False)
         module.unshard() if whole else module.reshard()
 

@@ -29,7 +29,6 @@ import shutil
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
@@ -240,8 +239,8 @@ def language_reward(completions: list[str], prompts: list[str], **_: Any) -> lis
 @dataclass
 class Task:
     config: Config
-    reward: Callable[..., list[float]]  # grades a reply to a reasoning prompt
-    general_reward: Callable[..., list[float]]  # and the summary of a reply to a general one
+    reward: Any  # the function that grades a reply to a reasoning prompt
+    general_reward: Any  # and the one for the summary of a reply to a general one
     tests: list[Row]
 
     def ask(self, tokenizer: Tokenizer, row: Row) -> tuple[list[int], str]:
@@ -308,14 +307,13 @@ def reject(task: Task, teacher: Any, rows: list[Row], general: list[Row], file: 
     if file.exists():  # the run was resumed
         return common.read_rows(str(file), [])
     rows = common.batch_at(rows, 1, min(task.config.rejection_prompts, len(rows)), task.config.seed)
-    counts, kept = Counter[str](), {}
+    counts, kept = Counter[str](), dict[tuple, Row]()
     for s in task.rollout(teacher, rows, 4, task.config.temperature, key=[0, 1]):
         text = s["completion"]
         faults = {"ill-formed": not s["format"], "wrong": s["accuracy"] <= 0}
         faults |= {"in mixed languages": s["consistency"] < 1, "with code": "```" in text}
         faults["with a long paragraph"] = max(map(len, text.split("\n"))) > 1000
-        fault = next((name for name, found in faults.items() if found), "kept")
-        counts[fault] += 1
+        counts[fault := next(filter(faults.get, faults), "kept")] += 1  # the first that it has
         kept |= {(s["prompt"], text): s} if fault == "kept" else {}
     say(report := "Of the samples, " + ", ".join(f"{n} {what}" for what, n in counts.items()))
     require(kept, f"{report}. None is kept: try --stage cold-start, or more --rejection-prompts")
@@ -378,6 +376,8 @@ def read(source: str, needed: str, task: Task, tokenizer: Tokenizer, general: bo
     why = f"skipped for no {needed}, or a prompt over {room} tokens (see --max-length)"
     require(kept, f"{source}: all rows {why}")
     say(f"{source}: {len(rows) - len(kept)} of {len(rows)} rows {why}")
+    if texts := [v for row in kept if (v := gold_value(row["answer"])) and type(v) is str]:
+        say(f"{len(texts)} answers are not read as numbers, and must match as text: {texts[:5]}")
     return kept
 
 

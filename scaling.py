@@ -40,7 +40,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -61,6 +60,7 @@ class Config:
     layers: int = 2  # of every model
     max_length: int = 64  # tokens of a sequence
     batch_size: int = 16  # sequences a step
+    micro_batch_size: int = 16  # sequences in one forward pass
     learning_rate: float = 0.3  # divided by the width, since wider models need smaller steps
     eval_size: int = 1024  # held-out sequences
     check_factor: float = 3.5  # then predict and train a run of this much more compute; 0 does not
@@ -110,13 +110,12 @@ def make_model(vocab_size: int, width: int, layers: int, seed: int) -> Transform
 
 def sequence_loss(model: Transformer, ids: Tensor) -> Tensor:
     ids = ids.to(model.device, torch.long)
-    return F.cross_entropy(model.logits(model(ids[:, :-1])).flatten(0, 1), ids[:, 1:].flatten())
+    return -common.token_logps(model, model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).mean()
 
 
 @torch.no_grad()
-def held_out_loss(model: Transformer, sequences: Tensor, size: int) -> float:
-    total = sum(sequence_loss(model, ids).item() * len(ids) for ids in sequences.split(size))
-    return total / len(sequences)
+def held_out_loss(model: Transformer, test: Tensor, size: int) -> float:
+    return sum(sequence_loss(model, ids).item() * len(ids) for ids in test.split(size)) / len(test)
 
 
 def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, config: Config) -> Row:
@@ -130,11 +129,12 @@ def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, con
     for step, ids in enumerate(text[: steps * config.batch_size].split(config.batch_size), 1):
         cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
         optimizer.param_groups[0]["lr"] = peak * min(1, step / warmup) * cosine
-        sequence_loss(model, ids).backward()
+        for micro in ids.split(config.micro_batch_size):
+            (sequence_loss(model, micro) * len(micro) / len(ids)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    loss, D = held_out_loss(model, test, 4 * config.batch_size), steps * batch_tokens
+    loss, D = held_out_loss(model, test, 4 * config.micro_batch_size), steps * batch_tokens
     require(math.isfinite(loss), f"width {width} diverged: try a lower --learning-rate")
     run = {"params": N, "tokens": D, "flops": count_flops(N, D), "loss": loss, "width": width}
     return run | {"learning_rate": peak, "step_time": time.perf_counter() - started}
@@ -285,7 +285,7 @@ LAWS = {
 }
 BOUNDS = dict.fromkeys(["aN", "aD", "aC", "aS", "aB", "alpha", "beta"], (0.005, 3.0))
 BOUNDS |= dict(E=(1e-3, 100), A=(1e-2, 1e15), B=(1e-2, 1e15), Smin=(0.1, 1e9), Emin=(0.1, 1e15))
-SCALE, HUBER, STARTS = (1e-6, 1e60), 1e-3, 200  # any other constant's bounds; Chinchilla's delta
+SCALE, HUBER, STARTS = (1e-6, 1e99), 1e-3, 200  # any other constant's bounds; Chinchilla's delta
 
 
 def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> tuple[Number, ...]:

@@ -9,7 +9,7 @@ Shape at fixed N (Fig. 5), early stopping on limited data (Fig. 9), learning cur
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import count, islice, product
 from pathlib import Path
 
 import torch
@@ -47,11 +47,8 @@ class Study:
         """An endless run at a constant learning rate, so that any point of it could be the end."""
         model = scaling.make_model(257, width, 2, self.settings.seed)
         rate, pool = 0.2 / width * (batch / 16) ** 0.5, self.text[:sequences]
-        optimizer, step = (
-            torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), weight_decay=0),
-            0,
-        )
-        while step := step + 1:
+        optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), weight_decay=0)
+        for step in count(1):
             optimizer.param_groups[0]["lr"] = rate * min(1, step / 20)
             scaling.sequence_loss(model, pool[torch.randint(len(pool), (batch,))]).backward()
             optimizer.step()
@@ -137,6 +134,10 @@ def main(settings: Settings) -> None:
         trade.loglog(examples, [run["steps"] for run in runs], "o-", label=f"loss {target}")
     trade.set(xlabel="sequences read", ylabel="steps")
     trade.legend()
+    for axes in data, curves:  # on so short a log scale, the default labels collide
+        axes.xaxis.set_minor_formatter("")
+        axes.yaxis.set_minor_formatter("{x:g}")
+    data.set_xticks(sizes := [64 * n for n in settings.sequences], [f"{n:,}" for n in sizes])
     results = {"shapes": shapes, "limited_data": limited, "curves": learning, "batches": batches}
     keep(figure, results, settings.output)
 

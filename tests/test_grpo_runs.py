@@ -9,6 +9,7 @@ from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights
 
 import common
 import grpo
+import r1
 
 
 @pytest.fixture
@@ -196,6 +197,14 @@ def test_long_prompts_and_silent_groups_are_reported(settings, tmp_path, capsys)
     assert "skipped 1 of 4 rows" in printed and "No signal" in printed
 
 
+def test_answers_that_a_spreadsheet_has_spoiled_are_pointed_out(tmp_path, capsys):
+    (file := tmp_path / "a.csv").write_text("prompt;answer\na;2,5\nb;#DIV/0!\nc;1,200\nd;0\n")
+    tokenizer, task = common.byte_tokenizer(), r1.Task(r1.Config(max_completion_length=1), 0, 0, [])
+    grpo.read_problems(str(file), tokenizer, grpo.Config(max_completion_length=1))
+    r1.read(str(file), "answer", task, tokenizer, general=False)
+    assert capsys.readouterr().out.count("must match as text: ['2,5', '#div/0!']") == 2
+
+
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypatch):
     out = train(settings, max_steps=2)
     monkeypatch.setattr(grpo, "group_advantages", lambda rewards, scale: rewards * torch.nan)
@@ -241,7 +250,7 @@ def test_a_mistake_is_named_before_training(settings, tmp_path, changes, message
         changes = dict(reward=reward_file(tmp_path, changes["body"]))
     with pytest.raises(common.UserError, match=message):
         train(settings, **changes)
-    assert not (tmp_path / "out/metrics.jsonl").exists()
+    common.OutputFolder(grpo.Config(output_dir=f"{tmp_path}/out"), "grpo")  # it is still unused
 
 
 @pytest.mark.slow

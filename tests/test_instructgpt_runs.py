@@ -99,6 +99,7 @@ def test_with_lora_only_adapters_train_and_the_head_is_saved(settings, tiny, tmp
 
 
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a"}
+HUMAN, GPT = {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "a"}
 CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
 
 
@@ -109,6 +110,9 @@ CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
         ({"instruction": "Hi", "context": "", "response": "a"}, CHAT, [" a"]),
         ({"messages": [USER, ASSISTANT]}, CHAT, [" a"]),
         ({"messages": [USER]}, CHAT, []),
+        ({"conversations": [HUMAN, GPT]}, CHAT, [" a"]),
+        ({"conversations": [HUMAN], "chosen": GPT, "rejected": "b"}, CHAT, [" a", " b"]),
+        ({"problem": "Hi", "solution": "a"}, CHAT, [" a"]),
         ({"prompt": "1 - 1", "completion": 0}, "1 - 1", ["0"]),
         ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": "b"}, CHAT, [" a", " b"]),
         ({"chosen": f"{HH} a", "rejected": f"{HH} b"}, CHAT, [" a", " b"]),

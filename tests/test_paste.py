@@ -63,7 +63,7 @@ def test_zeros_formula():
 
 
 def test_lora_adapts_and_merges_a_strangers_module():
-    pasted, x = paste("lora", "ending", "Update"), torch.ones(1, 2)
+    pasted, x = paste("lora", "ending", "Adapter"), torch.ones(1, 2)
     model = nn.Sequential(nn.Linear(2, 1))
     base = model(x).item()
     pasted["add_lora"](model, r=1, alpha=3, target_modules=["0"])

@@ -152,6 +152,9 @@ def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes,
     ]
 
 
+HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
+
+
 @pytest.mark.parametrize(
     ("row", "prompt", "work", "result"),
     [
@@ -161,6 +164,8 @@ def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes,
         ({"instruction": "Q", "context": "C", "response": "R"}, "Q\n\nC", "", "R"),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: R"}, "Q", "", "R"),
         ({"messages": [{"role": "user", "content": "Q"}, {"content": "R"}]}, "Q", "", "R"),
+        ({"conversations": [HUMAN, GPT]}, "Q", "", "R"),
+        ({"conversations": [HUMAN], "chosen": GPT}, "Q", "", "R"),
     ],
 )
 def test_row_layouts(row, prompt, work, result):

@@ -11,7 +11,7 @@ from helpers import interrupt, metrics, run_script, summary
 
 import common
 import scaling
-from experiments import scaling_exponent
+from experiments import scaling_exponent, scaling_figures
 from scaling import LAWS, Config, train
 
 REFIT = dict(E=1.8172, A=482.01, alpha=0.3478, B=2085.43, beta=0.3658)
@@ -183,6 +183,25 @@ def test_a_sweep_is_the_same_on_two_ranks_and_after_a_kill(tmp_path, monkeypatch
     folders = "one", "two", "killed"
     one, *others = (scaling.read_table(Config(table=f"{tmp_path}/{f}/runs.csv")) for f in folders)
     torch.testing.assert_close(others, [one, one], rtol=1e-5, atol=0)
+
+
+def test_micro_batches_do_not_change_a_run():
+    text, losses = torch.randint(9, (70, 9)), []
+    for size in 16, 5:
+        config = Config(max_length=8, micro_batch_size=size)
+        model = scaling.make_model(9, 8, 1, seed=0)
+        losses.append(scaling.train_one(model, 512, text[:64], text[64:], config)["loss"])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_other_figures_are_drawn(tmp_path):
+    small = dict(widths=(8, 16), sequences=(4, 8), batches=(2, 4), targets=(5.0,))
+    (text := tmp_path / "a.txt").write_text("the quick brown fox " * 1200)
+    scaling_figures.main(scaling_figures.Settings(str(text), 2, output=tmp_path / "out", **small))
+    results = common.read_json(tmp_path / "out.json")
+    assert all(run["params"] == pytest.approx(55_000, rel=0.02) for run in results["shapes"])
+    assert all(curve[-1]["loss"] < curve[0]["loss"] for curve in results["curves"]["curves"])
 
 
 def test_too_little_text_is_refused_before_any_run(tmp_path):

@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -234,17 +235,42 @@ def test_a_full_disk_leaves_the_last_checkpoint(script, settings, tmp_path):
     assert_same_run(tmp_path / "whole", folder)
 
 
+@pytest.mark.parametrize("script", [name for name in SCRIPTS if name != "scaling"])
+def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(script, settings, tmp_path):
+    stage = {"instructgpt": "sft", "r1": "zero"}.get(script)
+    settings |= {"max_steps": 4} | ({"stage": stage} if stage else {})
+    launch_here(script, settings | {"output_dir": tmp_path / "whole"})
+    launch_here(script, settings | {"output_dir": tmp_path / "run", "max_steps": 2})
+    go_on, forward = {"output_dir": tmp_path / "run", "resume": True}, common.Block.forward
+
+    def overflowing(*args):
+        return forward(*args) * (torch.inf if torch.is_grad_enabled() else 1)
+
+    broken = patch.object(common.Block, "forward", overflowing)
+    with broken, pytest.raises(SystemExit, match="not finite"):
+        launch_here(script, go_on | {"max_steps": 4})
+    launch_here(script, go_on | {"max_steps": 4})
+    assert_same_run(tmp_path / "whole", tmp_path / "run")
+
+
 def test_running_out_of_memory_names_the_flags(script, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(common.Block, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(SystemExit, match="out of memory: .*--gradient-checkpointing"):
         launch_here(script, settings | {"output_dir": tmp_path / "run"})
 
 
-def test_resuming_on_an_edited_file_is_refused(script, settings, tmp_path):
+def test_resuming_with_another_model_file_or_objective_is_refused(script, settings, tmp_path):
     flag = "sft_data" if script == "instructgpt" else "data"
     text, copy = Path(settings[flag]).read_text(), tmp_path / f"copy{Path(settings[flag]).suffix}"
     copy.write_text(text)
     launch_here(script, settings | {flag: copy, "output_dir": tmp_path / "run"})
+    others = dict(zero={"max_length": 7}, scaling={"layers": 1}, lora={"lora_r": 2})
+    others = others.get(script, {"beta": 0.25}) | {flag: settings[flag]}
+    if script != "scaling":
+        others["model"] = shutil.copytree(settings["model"], tmp_path / "another")
+    for key, value in others.items():
+        with pytest.raises(SystemExit, match=f"began with --{key.replace('_', '-')} "):
+            launch_here(script, {"output_dir": tmp_path / "run", "resume": True, key: value})
     copy.write_text(text.replace("0", "1", 1))
     with pytest.raises(SystemExit, match=f"began with .*{re.escape(copy.name)} unedited"):
         launch_here(script, {"output_dir": tmp_path / "run", "resume": True})
