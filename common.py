@@ -29,6 +29,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import tyro
+from huggingface_hub.errors import EntryNotFoundError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -440,7 +441,7 @@ def stored_weights(model: Transformer) -> dict[str, list[Tensor]]:
 
 def model_file(model: str, name: str, needed: bool = False) -> Path:
     """Where a model's file is, or would be. The hub is asked by name: a mirror may list none."""
-    excused = [] if needed else [hub.errors.EntryNotFoundError]
+    excused = [] if needed else [EntryNotFoundError]
     with blame("no such folder, and the hub did not give it"), suppress(*excused):
         return Path(model, name) if Path(model).is_dir() else Path(hub.hf_hub_download(model, name))
     return Path(model, name)
