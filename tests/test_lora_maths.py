@@ -13,6 +13,7 @@ import common
 import lora
 
 IDS = tensor([[1, 5, 2, 7, 3, 3, 0]])
+TEXT = "The Mill is a cheap cafe near the bridge."
 
 
 def update(A, B, scale=1.0):
@@ -29,6 +30,13 @@ def trained(model):
 
 def logits(model):
     return model.logits(model(IDS))
+
+
+def precise_logits(model, ids):
+    """Ours or transformers', in float64. In fp32, a real model's can differ by CPU by over 1e-3."""
+    model = copy.deepcopy(model).double()
+    ours = isinstance(model, common.Transformer)
+    return model.logits(model(ids)) if ours else model(ids).logits.float()
 
 
 def random_model(folder, kind, layers=2, width=16):
@@ -127,17 +135,18 @@ def test_the_analysis_by_hand():
 @pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("all-linear",), ("0.mlp.down_proj",)])
 def test_ours_loads_in_peft_and_in_ours_and_merges(base, targets, tmp_path):
     model, tokenizer = common.load(base)
-    plain = logits(model)
-    expected = logits(trained(lora.add_lora(model, 2, 4, target_modules=targets)))
+    ids = tensor([tokenizer.encode(TEXT)])
+    plain = precise_logits(model, ids)
+    expected = precise_logits(trained(lora.add_lora(model, 2, 4, target_modules=targets)), ids)
     assert (expected - plain).abs().max() > 2e-3
     lora.save_adapter(model, tmp_path / "adapter", base)
     theirs = peft.PeftModel.from_pretrained(hugging_face(base), tmp_path / "adapter")
-    assert_close(theirs(IDS).logits, expected, atol=3e-4, rtol=1e-5)
+    assert_close(precise_logits(theirs, ids), expected, atol=3e-4, rtol=1e-5)
     read = lora.read_adapter(model, tmp_path / "adapter")
     assert_close(read, lora.get_adapter(model), atol=0, rtol=0)  # k has none, even on GPT-2
     common.save(model, tokenizer, tmp_path / "merged")
-    assert_close(hugging_face(tmp_path / "merged")(IDS).logits, expected, atol=3e-4, rtol=1e-5)
-    assert_close(logits(lora.merge_lora(model)), expected, atol=3e-4, rtol=1e-5)
+    for merged in hugging_face(tmp_path / "merged"), lora.merge_lora(model):
+        assert_close(precise_logits(merged, ids), expected, atol=3e-4, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -148,11 +157,13 @@ def test_pefts_loads_here_with_its_outputs_and_gradients(base, more, tmp_path):
     config = peft.LoraConfig(r=2, lora_alpha=4, **more)
     theirs = trained(peft.get_peft_model(hugging_face(base), config)).eval()
     theirs.save_pretrained(tmp_path / "adapter")
-    model = common.load(base)[0]
+    model, tokenizer = common.load(base)
+    ids = tensor([tokenizer.encode(TEXT)])
     lora.set_adapter(model, lora.read_adapter(model, tmp_path / "adapter"))
-    assert_close(logits(model), theirs(IDS).logits, atol=3e-4, rtol=1e-5)
-    theirs(IDS, labels=IDS).loss.backward()
-    nn.functional.cross_entropy(logits(model)[0, :-1], IDS[0, 1:]).backward()
+    assert_close(precise_logits(model, ids), precise_logits(theirs, ids), atol=3e-4, rtol=1e-5)
+    lora.save_adapter(model, tmp_path / "back", base)
+    theirs.double()(ids, labels=ids).loss.backward()
+    nn.functional.cross_entropy(model.double().logits(model(ids))[0, :-1], ids[0, 1:]).backward()
     adapter = lora.get_adapter(model)
     for name, ours in lora.peft_names(model).items():
         if ours[0] in adapter:
@@ -160,9 +171,8 @@ def test_pefts_loads_here_with_its_outputs_and_gradients(base, more, tmp_path):
             found = [adapter[ours[0]].A.grad, torch.cat([adapter[n].B.grad for n in ours])]
             expected = [x["default"].weight.grad for x in (layer.lora_A, layer.lora_B)]
             assert_close(found, expected, atol=1e-4, rtol=1e-3)
-    lora.save_adapter(model, tmp_path / "back", base)
     back = peft.PeftModel.from_pretrained(hugging_face(base), tmp_path / "back")
-    assert_close(back(IDS).logits, theirs(IDS).logits)
+    assert_close(precise_logits(back, ids), precise_logits(theirs, ids))
 
 
 @pytest.mark.parametrize(
