@@ -195,3 +195,10 @@ def test_no_completion_makes_the_grader_raise_or_hang():
     floods = [bit * (300_000 // len(bit)) for bit in [*bits, "1,", "1,000", "ab ", r"\frac{1"]]
     texts += floods + ["#### " + flood for flood in floods]
     assert set(grpo.accuracy_reward(texts, ["-12345"] * len(texts))) == {0.0}
+
+
+def test_the_policy_may_stand_in_for_the_old_one():
+    """The ratio is then 1, and its gradient must not cancel: it is the policy gradient, -A / T."""
+    logps, ones = torch.tensor([[-1.0, -2.0]], requires_grad=True), torch.ones(1, 2)
+    loss, _ = grpo.grpo_loss(logps, logps, logps, 3 * ones, ones, beta=0.04, epsilon=0.2)
+    assert torch.autograd.grad(loss, logps)[0].tolist() == [[-1.5, -1.5]]

@@ -97,3 +97,10 @@ def test_advantages_loss_and_gradient_are_grpos():
     ours, theirs = (m.grpo_loss(*inputs, beta=0.1, epsilon=0.2) for m in (r1, grpo))
     assert_close((ours[0], ours[1]["kl"]), (theirs[0], theirs[1]["kl"]))
     assert_close(torch.autograd.grad(ours[0], logps), torch.autograd.grad(theirs[0], logps))
+
+
+def test_the_first_update_is_the_policy_gradient_on_real_tokens_alone():
+    logps = torch.tensor([[-1.0, -2.0, 0.0]], requires_grad=True)
+    mask, A = torch.tensor([[True, True, False]]), torch.full((1, 3), 3.0)
+    loss, _ = r1.grpo_loss(logps, logps, logps, A, mask, beta=0.04, epsilon=0.2)
+    assert loss.item() == -3 and torch.autograd.grad(loss, logps)[0].tolist() == [[-1.5, -1.5, 0]]
