@@ -7,9 +7,9 @@ both ask a reward model: GRPO drops the value model, and DPO the reward model to
 """
 
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,8 +19,8 @@ import common
 import dpo
 import grpo
 import instructgpt
-from common import Ids, Row
-from experiments.timing import compare
+from common import Ids
+from experiments.speed import timing
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Work:
     model: str = "distilbert/distilgpt2"
     prompts: int = 2  # each has 4 replies
     tokens: int = 32  # of a prompt, and of a reply
-    steps: int = 3
+    steps: int = 9
     output: Path = Path("docs/results/instructgpt_cost.json")
 
 
@@ -46,16 +46,13 @@ def prepare(work: Work) -> tuple[instructgpt.Models, list[Ids], list[Ids]]:
     )
 
 
-def timed(step: Callable[[], object], work: Work) -> Row:
-    seconds = []
-    for _ in range(work.steps + 1):
-        started = time.perf_counter()
+def repeat(step: Callable[[], object], turn: timing.Turn) -> None:
+    while True:
         step()
-        seconds.append(time.perf_counter() - started)
-    return {"seconds": seconds}
+        turn()
 
 
-def run_ppo(work: Work, size: int, _: str) -> Row:
+def run_ppo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
     models.reward = instructgpt.RewardModel(copy.deepcopy(models.policy))
     models.value = copy.deepcopy(models.reward)
@@ -68,10 +65,10 @@ def run_ppo(work: Work, size: int, _: str) -> Row:
             episodes = instructgpt.rollout(models, rows, 1, config)
         instructgpt.ppo_step(models, optimizers, episodes, [], config)
 
-    return timed(step, work)
+    repeat(step, turn)
 
 
-def run_grpo(work: Work, size: int, _: str) -> Row:
+def run_grpo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
     reward, optimizer = grpo.RewardModel(models.policy), grpo.make_optimizer(models.policy, 1e-6)
     config = grpo.Config(num_generations=4, micro_batch_size=size)
@@ -81,10 +78,10 @@ def run_grpo(work: Work, size: int, _: str) -> Row:
     def step() -> None:
         grpo.update(models.policy, models.reference, optimizer, reward.rescore(samples), config)
 
-    return timed(step, work)
+    repeat(step, turn)
 
 
-def run_dpo(work: Work, size: int, _: str) -> Row:
+def run_dpo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
     pairs = [dpo.Pair(prompts[i], replies[i], replies[i + 1], i) for i in range(0, len(prompts), 2)]
     optimizer = dpo.make_optimizer(models.policy, 1e-6)
@@ -94,12 +91,15 @@ def run_dpo(work: Work, size: int, _: str) -> Row:
         dpo.backward(models.policy, models.reference, pairs, {}, config)
         dpo.optimizer_step(optimizer)
 
-    return timed(step, work)
+    repeat(step, turn)
 
 
 def main(work: Work) -> None:
-    size = 4 * work.prompts
-    compare([("PPO", run_ppo, size), ("GRPO", run_grpo, size), ("DPO", run_dpo, size)], work, "PPO")
+    runs = {"PPO": run_ppo, "GRPO": run_grpo, "DPO": run_dpo}
+    sides: dict = {name: partial(run, work, 4 * work.prompts) for name, run in runs.items()}
+    results = timing.take_turns(sides, work.steps)
+    timing.tabulate(results)
+    common.write_json(work.output, results)
 
 
 if __name__ == "__main__":

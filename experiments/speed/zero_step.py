@@ -1,43 +1,28 @@
-"""Time, peak memory and loopback traffic of each ZeRO stage, beside DDP, FSDP2 and DeepSpeed.
+"""A step at each ZeRO stage here and in DeepSpeed, and in DDP and FSDP2, for `experiments.speed`.
 
-    python -m experiments.zero_speed        # Linux; needs transformers and deepspeed
-
-All train the same Llama from transformers with the same AdamW, each in fresh processes on gloo.
+All train the same Llama from transformers with the same AdamW, on gloo. Rank 0 takes the turns.
 """
 
+import multiprocessing
 import os
-import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-import tyro
 from torch import Tensor
 
-import common
 import zero
-from common import Row
+from common import Row, require
+from experiments.speed.shared import Work
+from experiments.speed.timing import Turn
 
+NAMES = "DDP", "FSDP2", *(f"zero.py-{s}" for s in "0123"), *(f"DeepSpeed-{s}" for s in "123")
+USUAL = dict(sides=("zero.py-3", "FSDP2"), rows=2, tokens=128, steps=10)
 ADAM = partial(torch.optim.AdamW, lr=1e-4, fused=True)
-OURS = tuple(f"zero.py-{stage}" for stage in range(4))
-
-
-@dataclass
-class Work:
-    sides: tuple[str, ...] = (*OURS, "DDP", "FSDP2", "DeepSpeed-1", "DeepSpeed-2", "DeepSpeed-3")
-    ranks: int = 2
-    width: int = 512
-    layers: int = 8
-    rows: int = 2  # on each rank
-    tokens: int = 128
-    steps: int = 10  # timed, after two to warm up
-    output: Path = Path("docs/results/zero_speed.json")
 
 
 def wrap(model: Any, side: str, work: Work) -> tuple[Any, Callable[[Tensor], Any], Callable]:
@@ -72,7 +57,7 @@ def loopback_bytes() -> int:
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
 
-def run(rank: int, side: str, work: Work, port: int, results: Any) -> None:
+def run_rank(rank: int, side: str, work: Work, port: int, turn: Turn | None = None) -> None:
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(work.ranks))
     store = dist.TCPStore("127.0.0.1", port)
@@ -88,42 +73,28 @@ def run(rank: int, side: str, work: Work, port: int, results: Any) -> None:
     )
     model = transformers.LlamaForCausalLM(shape)
     size = sum(p.numel() for p in model.parameters())
-    batches = torch.randint(1024, (2 + work.steps, work.ranks, work.rows, work.tokens))[:, rank]
+    batches = torch.randint(1024, (1 + work.steps, work.ranks, work.rows, work.tokens))[:, rank]
     model, backward, step = wrap(model, side, work)
     Path("/proc/self/clear_refs").write_text("5")  # the peak counts from here, as training starts
 
-    seconds, sent = [], []
     for ids in batches:
-        sent.append(loopback_bytes())
-        started = time.perf_counter()
+        sent = loopback_bytes()  # here the other ranks wait for rank 0's turn
         loss = model(ids, labels=ids).loss
         backward(loss)
         step()
-        seconds.append(time.perf_counter() - started)
-    figures: Row = {"side": side, "parameters": size, "last_loss": loss.item()}
-    figures["traffic"] = (loopback_bytes() - sent[2]) / work.steps / (4 * size)
-    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    figures |= {"peak_gb": int(peak) * 1024 / 1e9, "seconds": sorted(seconds[2:])}
-    if rank == 0:
-        results.put(figures)
-    dist.barrier()
+        traffic = (loopback_bytes() - sent) / (4 * size)
+        if turn:
+            turn.flops, turn.traffic = 6 * size * work.ranks * ids.numel(), traffic
+            turn(loss=loss.item())
 
 
-def main(work: Work) -> None:
-    queue, results = torch.multiprocessing.get_context("spawn").SimpleQueue(), []
-    for side in work.sides:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-        torch.multiprocessing.spawn(run, (side, work, store.port, queue), nprocs=work.ranks)
-        results.append(queue.get())
-    print(f"\n{results[0]['parameters']:,} parameters. Traffic is in model sizes, over all ranks.")
-    print("side         s a step   (fastest, slowest)   peak GB   traffic   last loss")
-    for r in results:
-        times = f"{median(r['seconds']):>9.2f}{r['seconds'][0]:>11.2f}{r['seconds'][-1]:>9.2f}"
-        print(f"{r['side']:<12}{times}{r['peak_gb']:>11.2f}{r['traffic']:>10.2f}", end="")
-        print(f"{r['last_loss']:>12.5f}")
-    work.output.parent.mkdir(parents=True, exist_ok=True)
-    common.write_json(work.output, {"work": asdict(work), "results": results})
+def run_ranks(side: str, work: Work, _: str, turn: Turn) -> None:
+    require((work.device, work.dtype) == ("cpu", "float32"), "zero is timed on a CPU, in float32")
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    for rank in range(1, work.ranks):
+        job = rank, side, work, store.port
+        multiprocessing.get_context("spawn").Process(target=run_rank, args=job, daemon=True).start()
+    run_rank(0, side, work, store.port, turn)
 
 
-if __name__ == "__main__":
-    main(tyro.cli(Work, description=__doc__))
+SIDES = {name: partial(run_ranks, name) for name in NAMES}

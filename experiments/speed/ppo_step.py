@@ -1,0 +1,87 @@
+"""A PPO step here and in TRL 0.24, for `experiments.speed`: one rollout, and one update on it.
+
+The two weigh and clip their gradients differently, so only the first step's figures are compared.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+import common
+import grpo
+import instructgpt
+from common import Ids, require
+from experiments.speed import shared
+from experiments.speed.shared import Work
+from experiments.speed.timing import Turn
+
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48, steps=3)
+USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=2)
+BETA, LEARNING_RATE = 0.02, 1e-6
+
+
+def read_prompts(work: Work, tokenizer: common.Tokenizer) -> list[Ids]:
+    rows = common.batch_at(common.read_rows(work.data, []), 1, (work.steps + 1) * work.rows, 0)
+    return [tokenizer.encode_prompt(row["question"]) for row in rows]
+
+
+def ours(work: Work, _: str, turn: Turn) -> None:
+    shared.replay_ours(work)
+    config = instructgpt.Config(beta=BETA, num_mini_batches=1, **work.our_settings())
+    config.max_completion_length, config.missing_eos_penalty = work.tokens, 0
+    policy, tokenizer = common.load(work.model)
+    common.place(policy, torch.device(work.device), config)
+    reward, value = (instructgpt.RewardModel(copy.deepcopy(policy)) for _ in range(2))
+    models = instructgpt.Models(tokenizer, policy, reward, copy.deepcopy(policy), value)
+    optimizers: list = [grpo.make_optimizer(model, LEARNING_RATE) for model in (policy, value)]
+    rows = [instructgpt.Example(prompt, [], []) for prompt in read_prompts(work, tokenizer)]
+    for step in range(work.steps + 1):
+        episodes = instructgpt.rollout(models, rows[step * work.rows :][: work.rows], step, config)
+        record = instructgpt.ppo_step(models, optimizers, episodes, [], config)
+        turn(reward=record["reward"], value_loss=record["value_loss"])
+
+
+def peer(work: Work, folder: str, turn: Turn) -> None:
+    import datasets
+    import transformers
+    import trl
+
+    def load(kind: str, **settings: int) -> Any:
+        auto = getattr(transformers, f"AutoModelFor{kind}")
+        return auto.from_pretrained(work.model, dtype=torch.float32, **settings)
+
+    require(trl.__version__ < "1", "this peer is TRL 0.24: see docs/speed.md")
+    body, tokenizer = common.load(work.model)
+    prompts, head = read_prompts(work, tokenizer), instructgpt.RewardModel(body).head.weight
+    del body
+    shared.replay_peer(work)
+    reward, value = (load("SequenceClassification", num_labels=1) for _ in range(2))
+    reward.score.weight.data, value.score.weight.data = head.data, head.data.clone()
+    padder = transformers.AutoTokenizer.from_pretrained(work.model, padding_side="left")
+    padder.pad_token = padder.eos_token
+    config = trl.PPOConfig(
+        folder,
+        total_episodes=len(prompts),
+        response_length=work.tokens,
+        num_ppo_epochs=1,
+        temperature=1.0,
+        kl_coef=BETA,
+        learning_rate=LEARNING_RATE,
+        num_sample_generations=0,
+        **work.trl_settings(work.rows),
+    )
+
+    def end_turn(**figures: float) -> None:
+        turn(**figures if trainer.state.global_step == 1 else {})
+
+    callback = shared.trl_callback(end_turn, reward="objective/scores", value_loss="loss/value_avg")
+    data = datasets.Dataset.from_dict({"input_ids": prompts})
+    models = load("CausalLM"), load("CausalLM"), reward
+    trainer = trl.PPOTrainer(config, padder, *models, data, value, callbacks=[callback])
+    collate = trainer.data_collator  # and in our order:
+    trainer.dataloader = torch.utils.data.DataLoader(data, work.rows, collate_fn=collate)
+    trainer.train()
+
+
+SIDES = {"ours": ours, "peer": peer}
