@@ -341,6 +341,7 @@ class Tokenizer:
         ends = [i for i in self.encode(closing + named["eos_token"], True) if i in self.control]
         self.stop_ids = list(dict.fromkeys([*ends[:1], *ends[-1:], *stop_ids]))
 
+    @blame("a text could not be tokenized")
     def encode(self, text: str, control: bool = False) -> Ids:
         """Adds no BOS or EOS. Text that spells a control token stays text, unless `control`."""
         ids: Ids = []
@@ -653,17 +654,16 @@ def place(model: Transformer, device: torch.device | None, config: Any) -> Trans
     model.gradient_checkpointing = config.gradient_checkpointing
     for block in model.layers if config.compile else []:
         block.get_submodule("mlp").compile(dynamic=True)  # attention's shapes change too often
-    for weight in model.to(device).parameters() if device else []:
-        if dist.is_initialized():  # new weights, such as adapters, may differ from rank to rank
-            dist.broadcast(weight.detach(), src=0)
-    return model.eval()  # no dropout, even in modules that a user added
+    for weight in model.to(device).parameters() if device and dist.is_initialized() else []:
+        dist.broadcast(weight.detach(), src=0)  # new ones, such as adapters, may differ by rank
+    return model.to(device).eval()  # no dropout, even in modules that a user added
 
 
 class OutputFolder:
     """Where a run leaves its log, checkpoint and summary. Every rank reads; rank 0 writes."""
 
     FORMAT, outermost = 1, ""  # the checkpoint's version; the run that any stages are inside
-    MUTABLE = "output_dir|resume|(max|save|eval)_steps|.+_batch.+|device|dtype|compile|fsdp|grad.+"
+    MUTABLE = "output_dir|resume|(max|save|eval)_steps|.+_batch_.+|device|dtype|compile|fsdp|grad.+"
 
     def __init__(self, config: Any, script: str) -> None:
         new = f"runs/{script}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"

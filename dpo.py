@@ -85,7 +85,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "beta": (0.5, 0.1, 0.1),
     "max_steps": (400, 15, None),
     "learning_rate": (1e-3, 1e-5, 1e-6),
-    "warmup_steps": (0, 0, 50),
+    "warmup_steps": (0, 0, 150),
     "batch_size": (256, 8, 64),
     "micro_batch_size": (256, 2, 4),
     "max_length": (512, 512, 1024),
@@ -97,12 +97,15 @@ UNSHARDED = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)  # as c
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
+# yw is the chosen reply, and yl the rejected. Everything is given the prompt x.
 # Eqs. 1, 2  Preferences follow Bradley-Terry, p(yw > yl) = sigmoid(r(yw) - r(yl)), and RLHF fits
 #            a reward model r to them by maximum likelihood.
 # Eq. 3      It then looks for the policy that maximises E r(y) - beta KL(pi || pi_ref).
 # Eq. 4      That policy is known: pi(y) = pi_ref(y) exp(r(y) / beta) / Z, though Z is intractable.
 # Eq. 5      Solve for the reward: r(y) = beta log(pi(y) / pi_ref(y)) + beta log Z.
 # Eqs. 6, 7  Both replies share Z, so it cancels in Eq. 1. What is left fits the policy directly.
+# Sec. 4     The gradient raises yw and lowers yl with weight sigmoid(r(yl) - r(yw)), so the pairs
+#            that the policy ranks wrongly count most.
 
 
 def dpo_loss(
@@ -169,7 +172,7 @@ def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) ->
     return torch.stack([reply.sum(0) for reply in by_reply], dim=1).view(3, 2, -1)
 
 
-def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
+def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor, Row]:
     loss, metrics = dpo_loss(*logps, *ref_logps, beta=config.beta)
     metrics["logps/chosen"], metrics["logps/rejected"] = logps.detach().mean(1)
     return loss, {"loss": loss.detach()} | metrics
@@ -268,7 +271,7 @@ def read_data(config: Config, tokenizer: Tokenizer, folder: Path) -> tuple[list[
     """The pairs to train on and to evaluate. The toy's four prompts are shared, its pairs not."""
     data = Path(config.data or folder / "toy.jsonl")
     pairs = read_pairs(config.data or str(data), tokenizer, config.max_length)
-    if config.eval_data or tokenizer.spec == TOY_SPEC:
+    if config.eval_data or (tokenizer.spec == TOY_SPEC and data.name == "toy.jsonl"):
         source = config.eval_data or str(data.with_name("toy_eval.jsonl"))
         held_out = read_pairs(source, tokenizer, config.max_length)
     else:  # keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed
@@ -325,7 +328,7 @@ def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokeni
     """Sums over every reply, with no sampling."""
     logps, ref_logps = every_logp(policy, tokenizer), every_logp(reference, tokenizer)
     rewards = true_rewards()
-    kl = expected(logps, logps - ref_logps)
+    kl = expected(logps, logps - ref_logps)  # KL(pi || pi_ref), the reverse direction
     start, now = expected(ref_logps, rewards), expected(logps, rewards)
     best = best_reward(ref_logps, rewards, kl)
     # The implicit reward is the true one only up to a constant a question, so centre both.
@@ -341,7 +344,7 @@ def make_toy(folder: Path, seed: int) -> None:
     torch.manual_seed(seed)
     tokenizer = Tokenizer(TOY_SPEC, {"tokenizer_class": "PreTrainedTokenizerFast"})
     shape = common.ModelConfig(6, 32, 64, 1, 4, max_position_embeddings=5, model_type="gpt2")
-    model = Transformer(replace(shape, tie_word_embeddings=False))
+    model = Transformer(replace(shape, tie_word_embeddings=False))  # one layer, of width 32
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances, rewards, rows = every_logp(model, tokenizer).exp(), true_rewards(), []
     for question, p, r in zip(QUESTIONS, chances, rewards, strict=True):
@@ -378,7 +381,8 @@ def evaluate(
 
     scores = common.share_out(lambda micro: [score(policy, reference, micro).cpu()], pairs, size)
     logratio, kl, logps = torch.cat(scores, dim=2)  # each (2, pairs)
-    _, metrics = pair_loss(logps, logps - logratio, config)
+    ref_logps = logps - logratio
+    _, metrics = pair_loss(logps, ref_logps, config)
     figures = {key: value.item() for key, value in metrics.items()}
     figures["sequential_kl/chosen"], figures["sequential_kl/rejected"] = kl.mean(1).tolist()
     wins = ((logratio[0] - logratio[1]).sign() + 1) / 2
@@ -510,8 +514,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     policy, reference = shard(policy, shards), shard(reference, shards)
     optimizer = make_optimizer(policy, config.learning_rate)
     saved: Row = {"policy": (policy, [optimizer])}
-    saved |= {"reference": (reference, [])} if config.sft_steps or model else {}  # else --model
-    for key in saved.keys() & state.keys():
+    if config.sft_steps or model:  # otherwise the reference is --model, and need not be saved
+        saved["reference"] = reference, []
+    for key in saved.keys() & state.keys():  # --resume
         parts = dict(zip(["model_state_dict", "optim_state_dict"], state.pop(key), strict=True))
         dcp.set_state_dict(*saved[key], **parts, options=UNSHARDED)
     test = partial(evaluate, policy, reference, tokenizer, held_out, config)
@@ -522,7 +527,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     for step in bar:
         started = time.perf_counter()
         batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-        batch *= shards // math.gcd(len(batch), shards)  # under FSDP2 all ranks need equal shares
+        batch *= shards // math.gcd(len(batch), shards)  # --fsdp needs even shares; the mean stays
         record = {"step": step} | backward(policy, reference, batch, known, config)
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         optimizer.param_groups[0]["lr"] = learning_rate

@@ -14,11 +14,11 @@ Answers that beat their group become more likely, while a KL term holds the poli
     Algorithm 1   the loop                      train
 
 Where we differ from the paper:
-- Rewards come from a rule, except with --iterative. The paper always learns a reward model.
-- Batches, groups and lengths are far smaller by default. Config gives the paper's values.
-- It leaves three things open: we use the sample std, epsilon 0.2, and replay as 10% of the mix.
+- Rewards come from a rule. The paper always learns a reward model; ours, with --iterative, starts
+  from the policy and fits the rule's outcomes by squared error.
+- Where it is silent, we use the sample std, epsilon 0.2, temperature 1 and 10% replay in the mix.
 
-The loss stays near 0 while the model learns, since a group's advantages sum to 0. Watch the reward.
+Watch the reward: the loss stays near 0, since a group's outcome advantages sum to 0.
 Shapes: G completions in a group, B completions in a micro-batch, T tokens.
 """
 
@@ -71,7 +71,7 @@ class Config:
     max_steps: int | None = None  # rollouts to train on; 0 only evaluates
     learning_rate: float | None = None  # constant after the warm-up (paper: 1e-6)
     warmup_steps: int = 0  # steps over which the learning rate rises
-    batch_size: int | None = None  # prompts a step, over all ranks (paper: 1024)
+    batch_size: int | None = None  # prompts a step, over all ranks (paper: 1024 prompts or outputs)
     micro_batch_size: int | None = None  # completions in one forward pass of training
     generation_batch_size: int | None = None  # completions sampled at once (whole groups)
     max_completion_length: int | None = None  # tokens (paper: 1024)
@@ -162,7 +162,7 @@ def group_advantages(rewards: Tensor, *, scale: bool = True) -> Tensor:
     """
     if rewards.size(-1) < 2:
         raise ValueError("a group needs at least 2 rewards to compare")
-    shifted = 1.0 * rewards - rewards[..., :1]  # so that the mean of equal rewards cannot round
+    shifted = 1.0 * rewards - rewards[..., :1]  # floats, whose mean cannot round if all are equal
     centred = shifted - shifted.mean(-1, keepdim=True)
     return centred / (shifted.std(-1, keepdim=True) + 1e-8) if scale else centred
 
@@ -207,7 +207,7 @@ class RewardModel(nn.Module):
     def forward(self, samples: Sequence[Sample]) -> Tensor:
         prompts, completions, _, _ = zip(*samples, strict=True)
         states = common.completion_states(self.body, prompts, completions)  # (B, 1 + T, D)
-        return states[range(len(samples)), [len(ids) for ids in completions]] @ self.head
+        return states[range(len(samples)), [len(ids) for ids in completions]] @ self.head  # (B,)
 
     @torch.no_grad()
     def rescore(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -293,7 +293,7 @@ def step_reward(completions: list[str], steps: list[str], **_: Any) -> list[list
     """1 for each line that the worked solution has in that place. Last is compared with last."""
     rewards = []
     for text, worked in zip(completions, steps, strict=True):
-        (*lines, last), (*right, answer) = text.split("\n"), worked.split("\n")
+        (*lines, last), (*right, answer) = text.split("\n"), worked.strip().split("\n")
         marks = [j < len(right) and line == right[j] for j, line in enumerate(lines)]
         rewards.append([*marks, last == answer])
     return rewards
@@ -481,10 +481,12 @@ def update(
 ) -> Row:
     """Lines 9-11: advantages, then mu updates on one rollout. Returns their mean metrics."""
     G, advantages = config.num_generations, []
-    for start in range(0, len(samples), G):
+    for start in range(0, len(samples), G):  # an outcome reward counts as one step, the whole reply
         _, _, rewards, ends = zip(*samples[start : start + G], strict=True)
         advantages += process_advantages(rewards, ends, scale=config.loss_type != "dr_grpo")
 
+    settings: Row = dict(beta=config.beta, epsilon=config.epsilon, loss_type=config.loss_type)
+    settings["max_completion_length"] = config.max_completion_length
     old_logps: dict[Any, Tensor] = {}  # of each micro-batch, computed once for all mu updates
     ref_logps: dict[Any, Tensor] = {}
     names, totals = ["loss", "kl", "clip_ratio", "entropy"], torch.zeros(4, device=policy.device)
@@ -498,8 +500,6 @@ def update(
             old = old_logps.setdefault(micro, logps.detach())  # line 6: before the first update
             ref = ref_logps.get(micro, old)  # with beta 0 there is no reference
             A = nn.utils.rnn.pad_sequence([advantages[i] for i in micro], batch_first=True)
-            keys = "beta", "epsilon", "loss_type", "max_completion_length"
-            settings = {key: getattr(config, key) for key in keys}
             loss, metrics = grpo_loss(logps, old, ref, A.to(logps.device), mask, **settings)
 
             # Weigh each mean by its share of the rollout, counted in what it is a mean over.
@@ -536,7 +536,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     if config.iterative or model:  # otherwise the reference is --model, and need not be saved
         saved |= {k: m for k, m in [("reference", reference), ("reward_model", reward_model)] if m}
     state = out.start(config)
-    for key in saved.keys() & state.keys():
+    for key in saved.keys() & state.keys():  # --resume
         saved[key].load_state_dict(state.pop(key))
     before, past = (state["before"], state["past"]) if state else (task.evaluate(policy), [])
 

@@ -4,7 +4,7 @@ A pretrained model continues text; it does not do as it is asked. Fig. 2 changes
 steps: imitate demonstrations, learn a reward from rankings, and maximise that reward with PPO.
 
     torchrun instructgpt.py     # offline: a tiny model, with a program in the labellers' place
-    torchrun instructgpt.py --model HuggingFaceTB/SmolLM2-135M --sft-data demos.jsonl \\
+    torchrun --nproc-per-node 8 instructgpt.py --model Qwen/Qwen2.5-0.5B --sft-data demos.jsonl \\
         --rm-data rankings.jsonl --ppo-data prompts.jsonl --pretrain-data text.txt
 
     Step 1            supervised fine-tuning     next_token_loss                --stage sft
@@ -12,9 +12,10 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
     Step 3, Eq. 2     PPO and PPO-ptx            token_rewards to ppo_step      --stage ppo
 
 Where we differ from the paper:
-- It gives no formulas for PPO. Ours follow arXiv:1707.06347 and openai/lm-human-preferences.
+- It gives no formulas for PPO. Ours follow arXiv:1707.06347, and whiten advantages over a rollout.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
-- SFT has no dropout or pretraining text, PPO no weight average, and the tax is a held-out loss.
+- SFT has no dropout or pretraining text, and PPO no weight average. We clip the gradient's norm.
+- The alignment tax (Sec. 4.2), what PPO costs other skills, is for us a rise in pretraining loss.
 Shapes: B rows, T tokens of a reply, K replies to one prompt.
 """
 
@@ -49,7 +50,7 @@ from common import Ids, Row, Tokenizer, Transformer, blame, require, say
 
 @dataclass
 class Config:
-    """Align a language model by SFT, a reward model and PPO. None is chosen to suit the model."""
+    """Align a language model in three steps. Flags left at None are chosen to suit the model."""
 
     model: str | None = None  # hub id or folder; None pretrains a tiny model on the toy task
     stage: Literal["all", "sft", "rm", "ppo"] = "all"  # run all three steps, or one
@@ -63,7 +64,7 @@ class Config:
 
     sft_epochs: int = 2  # paper: 2 for the model that PPO starts from
     rm_epochs: int = 1  # paper: 1, since more overfits
-    sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: about 1e-5)
+    sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: up to 1.04e-5)
     rm_learning_rate: float | None = None  # likewise; the value model's is constant (paper: 9e-6)
     learning_rate: float | None = None  # the policy's in PPO; constant after the warm-up
     warmup_steps: int = 10  # of PPO (paper: 10)
@@ -76,7 +77,7 @@ class Config:
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
 
-    ppo_steps: int | None = None  # rollouts (paper: 500)
+    ppo_steps: int | None = None  # rollouts (paper: 500); it lifts a CPU's cap on steps 1 and 2
     max_steps: int | None = None  # in place of that, and a cap on steps 1 and 2; 0 only evaluates
     batch_size: int | None = None  # prompts a step, over all ranks (paper: 32, 64 and 512)
     micro_batch_size: int | None = None  # rows in a training pass; 8 times as many are sampled
@@ -187,10 +188,10 @@ def reward_loss(model: RewardModel, rows: list[Example], config: Config) -> Row:
         loss, metrics = ranking_loss(pad_sequence(list(scores), True), labels=labels)
         if loss.requires_grad:
             (loss * len(micro) / len(rows)).backward()
-        return [torch.stack([loss.detach(), metrics["accuracy"]]).cpu()] * len(micro)
+        return [torch.stack([loss.detach(), metrics["accuracy"]]).cpu()] * len(micro)  # one a row
 
-    means = torch.stack(common.share_out(part, rows, config.micro_batch_size)).mean(0)
-    return dict(zip(["loss", "accuracy"], means.tolist(), strict=True))
+    loss, accuracy = torch.stack(common.share_out(part, rows, config.micro_batch_size)).mean(0)
+    return {"loss": loss.item(), "accuracy": accuracy.item()}
 
 
 @torch.no_grad()
@@ -231,7 +232,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[T
 
 def policy_loss(logps: Tensor, old: Tensor, A: Tensor, *, epsilon: float) -> tuple[Tensor, Row]:
     """PPO's Eq. 7: the mean over tokens of -min(ratio * A, clip(ratio, 1 +- epsilon) * A)."""
-    ratio = (logps - old).clamp(max=20).exp()
+    ratio = (logps - old).clamp(max=20).exp()  # (real tokens,); the cap keeps exp finite
     surrogate = torch.minimum(ratio * A, ratio.clamp(1 - epsilon, 1 + epsilon) * A)
     return -surrogate.mean(), {"clip_ratio": (surrogate < ratio * A).float().mean()}
 
@@ -280,12 +281,10 @@ def rollout(models: Models, rows: list[Example], step: int, config: Config) -> l
 
 
 def describe(episodes: list[Episode]) -> Row:
-    return {
-        "reward": fmean(e.score for e in episodes),
-        "kl": fmean((e.logps - e.ref_logps).sum() for e in episodes),  # of a whole reply
-        "entropy": -torch.cat([e.logps for e in episodes]).mean().item(),  # of a token
-        "completions/mean_length": fmean(len(e.reply) for e in episodes),
-    }
+    figures = {"reward": fmean(e.score for e in episodes)}
+    figures["kl"] = fmean((e.logps - e.ref_logps).sum() for e in episodes)  # of a whole reply
+    figures["entropy"] = -torch.cat([e.logps for e in episodes]).mean().item()  # of a token
+    return figures | {"completions/mean_length": fmean(len(e.reply) for e in episodes)}
 
 
 def ppo_step(
@@ -309,7 +308,7 @@ def ppo_step(
             logps, real = common.completion_logps(models.policy, *inputs, config.temperature)
             values = models.value.values(*inputs)[:, :-1][real]
             fixed = old_logps, advantages, old_values, returns
-            old, A, old_V, R = (x[micro][mask[micro]] for x in fixed)
+            old, A, old_V, R = (x[micro][mask[micro]] for x in fixed)  # each (real tokens,)
             L_pi, clip = policy_loss(logps[real], old, A, epsilon=config.epsilon)
             L_V = value_loss(values, old_V, R, epsilon=config.epsilon)
             share = real.sum() / mask[minibatch].sum()  # both losses are means over tokens
@@ -487,6 +486,17 @@ def evaluate(stage: str, models: Models, tests: Row, config: Config) -> Row:
     return figures
 
 
+def plot(runs: Row, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3 * len(runs), 3), layout="constrained")
+    for i, (name, run) in enumerate(runs.items(), 1):
+        key = "reward" if "ppo" in name else "loss"
+        axes = figure.add_subplot(1, len(runs), i, title=name, xlabel="step", ylabel=key)
+        axes.plot([record[key] for record in run["history"]])
+    figure.savefig(path, dpi=120)
+
+
 def optimizer_step(optimizer: AdamW) -> float:
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = [p for p in optimizer.param_groups[0]["params"] if p.requires_grad]
@@ -505,8 +515,8 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
     folder, size = Path(config.output_dir, name), config.batch_size
     config = replace(config, output_dir=str(folder), resume=(folder / "settings.json").exists())
     out = common.OutputFolder(config, name)
-    trained: list[Any] = [models.reward if stage == "rm" else models.policy]
-    trained += [models.value] if stage == "ppo" else []
+    learners: Row = dict(sft=[models.policy], rm=[models.reward], ppo=[models.policy, models.value])
+    trained = learners[stage]
     optimizers = [AdamW(m.parameters(), betas=BETAS, weight_decay=0, fused=True) for m in trained]
     parts, state = trained + optimizers, out.start(config)
     for part, saved in zip(parts, state.pop("parts", []), strict=False):
@@ -515,12 +525,12 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
 
     planned = math.ceil(getattr(config, f"{stage}_epochs", 0) * len(rows[stage]) / size)
     asked = (planned or config.ppo_steps) if config.max_steps is None else config.max_steps
-    steps = asked if stage == "ppo" else min(planned, asked)
+    steps = asked if stage == "ppo" else min(planned, asked)  # PPO has no epochs to cap it
     if stage != "ppo" and config.stage == "all" and state and (folder / "summary.json").exists():
         steps = 0  # later stages build on this one, so a resumed run must leave it as it is
     for step in trange(len(out.history) + 1, steps + 1, desc=name, disable=common.rank() > 0):
         started, batch = time.perf_counter(), common.batch_at(rows[stage], step, size, config.seed)
-        if stage == "ppo":
+        if stage == "ppo":  # step 3
             rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
             optimizers[0].param_groups[0]["lr"] = rate
             optimizers[1].param_groups[0]["lr"] = config.rm_learning_rate
@@ -528,9 +538,9 @@ def run_stage(name: str, stage: str, models: Models, rows: Row, tests: Row, conf
             texts = common.batch_at(rows.get("pretrain"), step, count, config.seed)
             episodes = rollout(models, batch, step, config)
             record = ppo_step(models, optimizers, episodes, texts, config)
-        else:
-            cosine = 0.55 + 0.45 * math.cos(math.pi * (step - 1) / planned)
-            rate = getattr(config, f"{stage}_learning_rate") * cosine
+        else:  # steps 1 and 2
+            peak = config.sft_learning_rate if stage == "sft" else config.rm_learning_rate
+            rate = peak * (0.55 + 0.45 * math.cos(math.pi * (step - 1) / planned))
             optimizers[0].param_groups[0]["lr"] = rate
             record = (reward_loss if stage == "rm" else next_token_loss)(trained[0], batch, config)
             record["grad_norm"] = optimizer_step(optimizers[0])
@@ -593,7 +603,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     before, figures = runs[last]["before"], {name: run["after"] for name, run in runs.items()}
     if config.stage == "all":  # only now is there a reward model to measure the base model by
         base, _ = common.load(config.model or str(out.path / "base" / "model"))
-        models.policy, figures["sft"] = common.place(base, device, config), figures["sft"] | before
+        figures["sft"] = figures["sft"] | before  # PPO began with the SFT model
+        models.policy = common.place(base, device, config)
         figures = {"base": (before := evaluate("ppo", models, tests, config))} | figures
         keys = [key for key in ("reward", "judge", "win_rate", "pretrain_loss") if key in before]
         say(" " * 8 + "".join(f"{key:>15}" for key in keys))
@@ -607,17 +618,6 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     return out.finish(before, figures[last], stages=figures)
 
 
-def plot(runs: Row, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(3 * len(runs), 3), layout="constrained")
-    for i, (name, run) in enumerate(runs.items(), 1):
-        key = "reward" if "ppo" in name else "loss"
-        axes = figure.add_subplot(1, len(runs), i, title=name, xlabel="step", ylabel=key)
-        axes.plot([record[key] for record in run["history"]])
-    figure.savefig(path, dpi=120)
-
-
 def check(config: Config) -> tuple[list[str], Row]:
     """The stages to run, and their files. Whatever one lacks is named before any starts."""
     stages = ["sft", "ppo"] if config.reward_model else STAGES
@@ -629,7 +629,7 @@ def check(config: Config) -> tuple[list[str], Row]:
     require(stages != ["ppo"] or config.reward_model, "no --reward-model: --stage rm makes one")
     require(not missing, f"missing {' and '.join(missing)}")
     require(config.model or not any([*sources.values(), config.eval_data]), "data needs a --model")
-    may_be_zero = "beta|lam|seed|ptx_coef|missing_eos_penalty|eval_size|.+_steps"
+    may_be_zero = "beta|lam|seed|ptx_coef|.+_penalty|eval_size|(max|warmup|eval|save)_steps"
     for key, value in vars(config).items():
         if type(value) in (int, float) and not (value == 0 and re.fullmatch(may_be_zero, key)):
             require(0 < value < math.inf, f"--{key.replace('_', '-')} cannot be {value}")

@@ -14,8 +14,9 @@ added into the matrix so that inference costs no more, and one base model can se
     Eq. 4       do two updates share directions?    subspace_similarity
     Sec. 7.3    what does the update amplify?       amplification
 
-Where we differ from the paper: A starts uniform, as in the authors' code, and not Gaussian. The
-learning rate does not decay, and there is no weight decay, label smoothing or default dropout.
+Where we differ from the paper, whose values in Config are GPT-2's (Table 11):
+- A starts uniform, as in the authors' code, and not Gaussian. Eq. 2's sum is a mean over tokens.
+- We clip gradients, and have no decay, no label smoothing, and by default no warm-up or dropout.
 Shapes: a matrix maps k inputs to d outputs, and r is the rank.
 """
 
@@ -29,7 +30,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 from random import Random
 from timeit import repeat
@@ -93,10 +94,11 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_size": (500, 128, 1000),
     "dtype": ("float32", "float32", "bfloat16"),
 }
-FULL_LEARNING_RATE = (1e-3, 5e-5, 1e-5)  # for --lora-r 0
+FULL_DEFAULTS = {"learning_rate": (1e-3, 5e-5, 1e-5)}  # for --lora-r 0
 TOY_STEPS = 800  # of pretraining, when there is no --model
 AdamW = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
-TRAINED = dcp.StateDictOptions(True, True, True, strict=False)  # unsharded, on the CPU, no base
+UNSHARDED = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)  # as checkpoints are,
+TRAINED = replace(UNSHARDED, ignore_frozen_params=True, strict=False)  # and they omit the base
 
 # ---- Sec. 4: the method ------------------------------------------------------------------------
 
@@ -117,7 +119,7 @@ class LoRALinear(nn.Module):
         self.weight, self.bias = base.weight, base.bias
         self.A, self.B, self.scale = update
         self.dropout, self.merged = dropout, False
-        self.train(base.training)
+        self.to(base.weight.device).train(base.training)
 
     def forward(self, x: Tensor) -> Tensor:
         h = F.linear(x, self.weight, self.bias)  # (..., d)
@@ -144,8 +146,8 @@ def add_lora(
     """Freeze `model`, and give each target a new update. To paste, copy all of Sec. 4."""
     # A tied head is not on offer, since merging into it would change the embedding too.
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    linears = {k: m for k, m in layers_of(model, nn.Linear).items() if uses[id(m.weight)] == 1}
-    adapter = {}
+    layers, adapter = layers_of(model, (nn.Linear, LoRALinear)), {}
+    linears = {name: layer for name, layer in layers.items() if uses[id(layer.weight)] == 1}
     for target in [target_modules] if isinstance(target_modules, str) else target_modules:
         everything = [name for name in linears if name != "lm_head"]
         if not (names := everything if target == "all-linear" else ending(linears, [target])):
@@ -180,8 +182,7 @@ def set_adapter(model: nn.Module, adapter: Adapter, dropout: float = 0.0) -> nn.
         model.set_submodule(name, base.train(layer.training))
     linears = layers_of(model.requires_grad_(False), nn.Linear)
     for name, update in adapter.items():
-        layer = LoRALinear(linears[name], update, dropout)
-        model.set_submodule(name, layer.to(layer.weight.device))
+        model.set_submodule(name, LoRALinear(linears[name], update, dropout))
     return model
 
 
@@ -198,8 +199,8 @@ def ending(names: Iterable[str], ends: Iterable[str]) -> list[str]:
 
 def subspace_similarity(A: Tensor, other: Tensor, i: int, j: int) -> float:
     """Eq. 4: how much A's top i input directions overlap the other's top j, from 0 to 1."""
-    U, U_other = (torch.linalg.svd(x.detach(), full_matrices=False).Vh for x in (A, other))
-    return (U[:i] @ U_other[:j].T).square().sum().item() / min(i, j)
+    own, others = (torch.linalg.svd(x.detach(), full_matrices=False).Vh for x in (A, other))
+    return (own[:i] @ others[:j].T).square().sum().item() / min(i, j)
 
 
 def amplification(W: Tensor, delta: Tensor, r: int) -> float:
@@ -216,10 +217,8 @@ LACKED += r"|target_parameters|alora_invocation_tokens|(?!eva).*_config"  # of P
 
 def peft_names(model: Transformer) -> dict[str, list[str]]:
     """Our linear layers by their name in transformers. GPT-2's c_attn is q, k and v."""
-    names: dict[str, list[str]] = {}
-    for name in layers_of(model, (nn.Linear, LoRALinear)):
-        names.setdefault(common.stored_name(model, name), []).append(name)
-    return names
+    groups = groupby(layers_of(model, (nn.Linear, LoRALinear)), partial(common.stored_name, model))
+    return {theirs: list(ours) for theirs, ours in groups}
 
 
 def save_adapter(model: Transformer, folder: Path, base: str) -> None:
@@ -310,6 +309,8 @@ def as_turns(value: Any, role: str) -> list[Row]:
 
 def encode_row(row: Row, tokenizer: Tokenizer, prompts: list, replies: list) -> list[Span]:
     """A row in any layout. Each reply follows exactly the ids that it would when generating."""
+    if cases := row.pop("instances", None):  # Self-Instruct's inputs and outputs for an instruction
+        return [s for case in cases for s in encode_row(row | case, tokenizer, prompts, replies)]
     stop, system = tokenizer.stop_ids[:1], row.get("system") or ""
     asked, answered = ([k for k in keys if row.get(k) is not None] for keys in (prompts, replies))
     if asked and answered:
@@ -384,11 +385,10 @@ def read_data(config: Config, tokenizer: Tokenizer) -> tuple[list[list[Span]], l
 # ---- Training ----------------------------------------------------------------------------------
 
 
-def shard(model: Transformer, ranks: int) -> Transformer:
+def shard(model: Transformer, ranks: int) -> None:
     """--fsdp: each rank keeps a slice of every weight, and gathers a block only while it runs."""
     for module in [*model.layers, model] if ranks > 1 else []:
         fully_shard(module, mesh=dist.init_device_mesh(model.device.type, (ranks,)))
-    return model
 
 
 def keep_whole(model: Any, whole: bool) -> None:
@@ -399,7 +399,7 @@ def keep_whole(model: Any, whole: bool) -> None:
 
 
 def mean_loss(model: Transformer, rows: list[list[Span]], size: int) -> float:
-    """Minus Eq. 2, a target token, over all ranks. Where gradients are on, also backward."""
+    """Minus Eq. 2, as a mean over all ranks' target tokens. With grad on, adds its gradient."""
     targets = sum(sum(span.is_target) for row in rows for span in row)
 
     def part(micro: Sequence[list[Span]]) -> list[float]:
@@ -446,6 +446,7 @@ def adapt(model: Transformer, config: Config) -> Transformer:
         with blame("--target-modules"):
             targets = ",".join(config.target_modules).split(",")
             add_lora(model, config.lora_r, config.lora_alpha, config.lora_dropout, targets)
+    require(not config.bf16_base or config.dtype != "float32", "--bf16-base needs --dtype bfloat16")
     for p in model.layers.parameters() if config.bf16_base else []:
         p.data = p.data.bfloat16() if p.dim() == 2 and not p.requires_grad else p.data
     return model
@@ -464,13 +465,14 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     config = fill_defaults(config, base, device)
     torch.manual_seed(config.seed)
     shards = dist.get_world_size() if config.fsdp and dist.is_initialized() else 1
-    model = base = shard(common.place(model or adapt(base, config), device, config), shards)
+    model = base = model or adapt(base, config)  # a ready model takes the place of the loaded one
+    shard(common.place(model, device, config), shards)
     rows, held_out = read_data(config, tokenizer)
-    if config.max_steps is None:
+    if config.max_steps is None:  # one epoch
         config = replace(config, max_steps=math.ceil(len(rows) / config.batch_size))
 
     optimizer = AdamW(trained := [p for p in model.parameters() if p.requires_grad])
-    if state := out.start(config):
+    if state := out.start(config):  # --resume
         dcp.set_state_dict(model, optimizer, **state.pop("parts"), options=TRAINED)
     before = state["before"] if state else evaluate(model, tokenizer, held_out, config)
 
@@ -479,7 +481,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         started = time.perf_counter()
         torch.manual_seed(hash((config.seed, step, common.rank())))  # for dropout
         batch = common.batch_at(rows, step, config.batch_size, config.seed)
-        batch *= shards // math.gcd(len(batch), shards)  # under FSDP2 all ranks need equal shares
+        batch *= shards // math.gcd(len(batch), shards)  # --fsdp needs even shares; the mean stays
         keep_whole(model, False)
         record = {"step": step, "loss": mean_loss(model.train(), batch, config.micro_batch_size)}
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
@@ -518,12 +520,11 @@ def check(config: Config) -> None:
 def fill_defaults(config: Config, model: Transformer, device: torch.device) -> Config:
     size = sum(p.numel() for p in model.parameters())
     column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
-    table: Row = DEFAULTS if config.lora_r else DEFAULTS | {"learning_rate": FULL_LEARNING_RATE}
+    table: Row = DEFAULTS if config.lora_r or config.adapter else DEFAULTS | FULL_DEFAULTS
     chosen: Row = {k: row[column] for k, row in table.items() if getattr(config, k) is None}
     say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v}" for k, v in chosen.items()))
-    config = replace(config, **chosen)
-    require(not config.bf16_base or config.dtype != "float32", "--bf16-base needs --dtype bfloat16")
-    return replace(config, max_length=min(config.max_length, model.config.max_position_embeddings))
+    chosen["max_length"] = min(config.max_length, model.config.max_position_embeddings)
+    return replace(config, **chosen)
 
 
 def plot(logs: dict[str, list[Row]], path: Path) -> None:
@@ -585,8 +586,7 @@ def compare_on_toy(config: Config, out: common.OutputFolder) -> Row:
     for task in TASKS:  # one base in memory, and its adapters take turns
         set_adapter(model, read_adapter(model, out.path / f"{task}-lora/adapter"))
         unmerged = 1000 * min(repeat(answer, number=1, repeat=50))
-        merge_lora(model)
-        merged = 1000 * min(repeat(answer, number=1, repeat=50))
+        merged = 1000 * min(repeat(answer, setup=lambda: merge_lora(model), number=1, repeat=50))
         replies[task] = tokenizer.decode(answer()[0])
         say(f"{task}: headge -> {replies[task]}, in {unmerged:.1f} ms, or {merged:.1f} ms merged")
     own = shutil.ignore_patterns("settings.json", "checkpoint")

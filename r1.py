@@ -4,18 +4,18 @@ Reward right answers and nothing else, and a base model comes to reason at lengt
 its reasoning is hard to read. R1 mends that in four stages, and then teaches smaller models.
 
     torchrun r1.py      # offline: every stage, on a tiny model that mixes two languages
-    torchrun r1.py --stage zero --model Qwen/Qwen2.5-1.5B --data openai/gsm8k:main
+    torchrun --nproc-per-node 8 r1.py --stage zero --model Qwen/Qwen3-1.7B --data openai/gsm8k:main
 
-    Sec.    --stage         starts from     learns from
-    2.2     zero            the base        accuracy and format rewards
-    2.3.1   cold-start      the base        a few readable traces
-    2.3.2   reasoning-rl    cold-start      those rewards, and language consistency
-    2.3.3   rejection-sft   the base        reasoning-rl's best samples, and general rows
-    2.3.4   final-rl        rejection-sft   those rewards, and preferences on general prompts
-    2.4     distill         the student     rejection-sft's rows
+    Sec.    --stage         starts from     learns from                     see
+    2.2     zero            the base        accuracy and format rewards     grpo_loss (Eqs. 1-3)
+    2.3.1   cold-start      the base        readable traces                 sft_backward
+    2.3.2   reasoning-rl    cold-start      also language consistency       language_reward
+    2.3.3   rejection-sft   the base        the best samples, general rows  reject
+    2.3.4   final-rl        rejection-sft   also preferences, if general    Task.grade
+    2.4     distill         the student     rejection-sft's rows            train
 
 Where we differ from the paper:
-- Its Eqs. 1-2 print ratios of whole outputs, which would overflow. Ours are a token's, as in GRPO.
+- Its Eqs. 1-2 print ratios of whole outputs, which would overflow. We take GRPO's token mean.
 - A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
 """
 
@@ -46,11 +46,12 @@ import common
 from common import Row, Tokenizer, Transformer, blame, require, say
 
 Stage = Literal["all", "zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
+LM = tuple[Transformer, Tokenizer]  # the student need not share the base's tokenizer
 
 
 @dataclass
 class Config:
-    """Train a reasoning model as DeepSeek-R1 was. None is chosen to suit the model."""
+    """Train a reasoning model as DeepSeek-R1 was. Flags left at None are chosen to suit it."""
 
     model: str | None = None  # hub id or folder; None pretrains a tiny model on the toy task
     stage: Stage = "all"  # run every stage, or one
@@ -67,19 +68,19 @@ class Config:
 
     num_generations: int = 8  # G, completions a prompt (paper: 16)
     beta: float = 0.001  # weight of the KL term (paper: 0.001)
-    epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon, though one update leaves it at 1
+    epsilon: float = 0.2  # of the clip (paper: 10); with one update, the ratio stays 1 anyway
     temperature: float = 1.0  # of training's samples; evaluation's is 0.6
     reference_steps: int = 400  # the reference becomes the policy every so many steps (paper: 400)
     language_weight: float = 1.0  # of the language reward (paper: 1)
     rejection_prompts: int | None = None  # to sample 4 times each, for a stage's SFT rows
-    sft_epochs: int = 2  # paper: 2
+    sft_epochs: int = 2  # paper: 2 to 3
     sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: 5e-5)
     learning_rate: float | None = None  # of the RL stages (paper: 3e-6)
     warmup_steps: int = 0  # of the RL stages
 
-    rl_steps: int | None = None  # of R1-Zero; later RL stages take a third as many
+    rl_steps: int | None = None  # of R1-Zero; later RL stages take a third (paper: 10,400)
     max_steps: int | None = None  # in place of that, and a cap on SFT; 0 only evaluates
-    batch_size: int | None = None  # prompts a step, over all ranks (paper: 32)
+    batch_size: int | None = None  # prompts a step, over all ranks (paper: 32, and 128 in SFT)
     micro_batch_size: int | None = None  # completions in a training pass; 8 times that are sampled
     max_completion_length: int | None = None  # tokens (paper: 32,768)
     max_length: int = 4096  # rows that leave no room for a completion within this are skipped
@@ -126,13 +127,13 @@ def group_advantages(rewards: Tensor) -> Tensor:
 def grpo_loss(
     logps: Tensor, old: Tensor, ref: Tensor, A: Tensor, mask: Tensor, *, beta: float, epsilon: float
 ) -> tuple[Tensor, Row]:
-    """Minus Eq. 1, from (B, T) tensors: the mean over completions of the mean over their tokens."""
+    """Minus Eq. 1, from log pi, log pi_old, log pi_ref and advantages: (completions, tokens)."""
     # Mask and cap before exp: after it, an overflow would turn the gradient into NaN.
     ratio = (logps - old.detach()).where(mask, 0).clamp(max=20).exp()
     log_u = (ref.detach() - logps).where(mask, 0).clamp(max=20)
     surrogate = torch.minimum(ratio * A, ratio.clamp(1 - epsilon, 1 + epsilon) * A)
     kl = log_u.exp() - log_u - 1  # Eq. 2
-    loss = ((beta * kl - surrogate).where(mask, 0).sum(1) / mask.sum(1)).mean()
+    loss = ((beta * kl - surrogate).where(mask, 0).sum(1) / mask.sum(1)).mean()  # a mean of means
     return loss, {"kl": kl.detach().sum() / mask.sum()}
 
 
@@ -210,7 +211,7 @@ def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list
     for prompt, text in zip(prompts or [""] * len(completions), completions, strict=True):
         text = "<think>" + text if str(prompt).rstrip().endswith("<think>") else text
         parts = [part.strip() for part in re.split(r"(</?(?:think|answer)>)", text)]
-        tags, outside, answer = parts[1::2], parts[::4], parts[6:7]
+        tags, outside, answer = parts[1::2], parts[::4], parts[6:7]  # text and tags take turns
         tagged = tags == ["<think>", "</think>", "<answer>", "</answer>"]
         rewards.append(float(tagged and any(answer) and not any(outside)))
     return rewards
@@ -247,17 +248,17 @@ class Task:
         """A prompt's ids in the template, and "<think>" if a chat template has opened it."""
         turns = [{"role": "user", "content": row["prompt"]}]
         ids = tokenizer.encode_prompt(turns, self.config.system_prompt)
-        return ids, "<think>" * tokenizer.decode(ids[-8:]).rstrip().endswith("<think>")
+        return ids, "<think>" if tokenizer.decode(ids[-8:]).rstrip().endswith("<think>") else ""
 
-    def rollout(self, model: Any, rows: list[Row], G: int, heat: float, key: Any) -> list[Row]:
-        """G graded samples of each row at temperature `heat`, from a model and its tokenizer."""
+    def rollout(self, model: LM, rows: list, G: int, temperature: float, key: list) -> list[Row]:
+        """G graded samples of each row, seeded by `key`."""
         (policy, tokenizer), config = model, self.config
 
         def sample(chunk: range) -> list[Row]:
             prompts, openings = zip(*(self.ask(tokenizer, rows[i]) for i in chunk), strict=True)
             seeds, stop = [(config.seed, i, *key) for i in chunk], tokenizer.stop_ids
             limit, samples = config.max_completion_length, []
-            replies = common.generate(policy, prompts, seeds, stop, limit, heat, G)
+            replies = common.generate(policy, prompts, seeds, stop, limit, temperature, G)
             for j, i in enumerate(chunk):
                 group = replies[j * G : (j + 1) * G]
                 texts = [openings[j] + tokenizer.decode(ids).strip() for ids in group]
@@ -283,7 +284,7 @@ class Task:
             require(sound, f"{scores} is not one finite number for each of {len(texts)} replies")
         return [{key: values[i] for key, values in marks.items()} for i in range(len(texts))]
 
-    def evaluate(self, model: Any) -> Row:
+    def evaluate(self, model: LM) -> Row:
         """Sec. 3: "accuracy" is pass@1, the mean over k samples. cons@k is that of their vote."""
         k, winners = self.config.eval_samples, []
         samples = self.rollout(model, self.tests, k, 0.6, key=[0])
@@ -294,7 +295,7 @@ class Task:
         for s in winners[:2]:
             say(f"  {s['prompt']!r:.200} -> {s['completion']!r:.400}")
         voted = {f"cons@{k}": fmean(s["accuracy"] for s in winners)} if winners else {}
-        return describe(samples) | describe(reasoning) | voted
+        return describe(samples) | describe(reasoning) | voted  # general rows add only a score
 
 
 def describe(samples: list[Row]) -> Row:
@@ -302,10 +303,10 @@ def describe(samples: list[Row]) -> Row:
     return {key: fmean(found) for key in keys if (found := [s[key] for s in samples if key in s])}
 
 
-def reject(task: Task, teacher: Any, rows: list[Row], general: list[Row], file: Path) -> list[Row]:
+def reject(task: Task, teacher: LM, rows: list[Row], general: list[Row], file: Path) -> list[Row]:
     """Sec. 2.3.3: sample, keep what is right and readable, add `general`, and save the rows."""
-    if file.exists():  # the run was resumed
-        return common.read_rows(str(file), [])
+    if file.exists() or task.config.max_steps == 0:  # the run was resumed, or only evaluates
+        return common.read_rows(str(file), []) if file.exists() else []
     rows = common.batch_at(rows, 1, min(task.config.rejection_prompts, len(rows)), task.config.seed)
     counts, kept = Counter[str](), dict[tuple, Row]()
     for s in task.rollout(teacher, rows, 4, task.config.temperature, key=[0, 1]):
@@ -313,8 +314,9 @@ def reject(task: Task, teacher: Any, rows: list[Row], general: list[Row], file: 
         faults = {"ill-formed": not s["format"], "wrong": s["accuracy"] <= 0}
         faults |= {"in mixed languages": s["consistency"] < 1, "with code": "```" in text}
         faults["with a long paragraph"] = max(map(len, text.split("\n"))) > 1000
-        counts[fault := next(filter(faults.get, faults), "kept")] += 1  # the first that it has
-        kept |= {(s["prompt"], text): s} if fault == "kept" else {}
+        counts[next((fault for fault in faults if faults[fault]), "kept")] += 1
+        if not any(faults.values()):
+            kept[s["prompt"], text] = s  # only once, if it was sampled again
     say(report := "Of the samples, " + ", ".join(f"{n} {what}" for what, n in counts.items()))
     require(kept, f"{report}. None is kept: try --stage cold-start, or more --rejection-prompts")
     write_rows(rows := [*kept.values(), *general], "prompt completion answer", file)
@@ -438,16 +440,15 @@ def make_toy(folder: Path, seed: int) -> Row:
     write_rows(sums, "prompt answer completion", data := folder / "sums.jsonl")
     write_rows(echoes, "prompt completion", general := folder / "echoes.jsonl")
 
-    tokenizer, _ = common.byte_tokenizer(), torch.manual_seed(seed)
+    torch.manual_seed(seed)
+    tokenizer = common.byte_tokenizer()
     added, paths = tokenizer.spec["added_tokens"], dict(data=data, general_data=general)
     for word in *WORDS, *LANGUAGES, *LANGUAGES.values():  # a token each, to keep replies short
         added.append(added[0] | {"id": 256 + len(added), "content": word, "special": False})
     for flag, width in ("model", 96), ("student", 64):
         model = Transformer(common.ModelConfig(256 + len(added), width, 8 * width // 3, 2, 4))
         paths[flag] = folder / f"untrained-{flag}"
-        if common.rank() == 0:
-            common.save(model, tokenizer, paths[flag])
-    common.share_out(list, [])  # waits until rank 0 has written them
+        common.save(model, tokenizer, paths[flag])
     return {flag: str(path) for flag, path in paths.items()}
 
 
@@ -474,13 +475,13 @@ def rl_backward(policy: Transformer, reference: Transformer, samples: list, conf
     return {"loss": loss, "reward": rewards.mean().item(), "kl": kl / tokens} | describe(samples)
 
 
-def sft_backward(model: Any, rows: list[Row], task: Task) -> Row:
+def sft_backward(model: LM, rows: list[Row], task: Task) -> Row:
     """The gradient of the mean next-token loss on the completions. It counts those it cuts."""
     (policy, tokenizer), pairs, cut = model, [], 0
     for row in rows:
         prompt, opening = task.ask(tokenizer, row)
-        text = ("" if tokenizer.template else " ") + row["completion"].removeprefix(opening)
-        reply = tokenizer.encode(text) + tokenizer.stop_ids[:1]
+        space, stop = "" if tokenizer.template else " ", tokenizer.stop_ids[:1]  # after Assistant:
+        reply = tokenizer.encode(space + row["completion"].removeprefix(opening)) + stop
         pairs.append((prompt, reply[: task.config.max_length - len(prompt)]))
         cut += len(pairs[-1][1]) < len(reply)
 
@@ -506,7 +507,7 @@ def optimizer_step(optimizer: torch.optim.Optimizer, learning_rate: float) -> Ro
     return {"grad_norm": norm, "learning_rate": learning_rate}
 
 
-def run_stage(name: str, model: Any, rows: list[Row], task: Task, config: Config) -> Row:
+def run_stage(name: str, model: LM, rows: list[Row], task: Task, config: Config) -> Row:
     """Train a model in place, by RL or SFT, as an ordinary run in the subfolder `name`."""
     (policy, tokenizer), folder, size = model, Path(config.output_dir, name), config.batch_size
     config = replace(config, output_dir=str(folder), resume=(folder / "settings.json").exists())
@@ -518,12 +519,12 @@ def run_stage(name: str, model: Any, rows: list[Row], task: Task, config: Config
     parts, state = [policy, optimizer] + ([reference] if is_rl else []), out.start(config)
     for part, saved in zip(parts, state.pop("parts", []), strict=False):
         part.load_state_dict(saved)
-    if config.stage != name and state and (folder / "summary.json").exists():  # others build on it
+    if config.stage != name and state and (folder / "summary.json").exists():  # done, and built on
         return common.read_json(folder / "summary.json") | {"history": out.history}
     before = state["before"] if state else task.evaluate(model)
 
     planned = math.ceil(config.sft_epochs * len(rows) / size)
-    steps = config.rl_steps // (1 if name == "zero" else 3) if is_rl else planned
+    steps = math.ceil(config.rl_steps / (1 if name == "zero" else 3)) if is_rl else planned
     if config.max_steps is not None:
         steps = config.max_steps if is_rl else min(planned, config.max_steps)
     for step in trange(len(out.history) + 1, steps + 1, desc=name, disable=common.rank() > 0):
@@ -532,13 +533,12 @@ def run_stage(name: str, model: Any, rows: list[Row], task: Task, config: Config
             if (step - 1) % config.reference_steps == 0:
                 reference.load_state_dict(policy.state_dict())
             samples = task.rollout(model, batch, config.num_generations, config.temperature, [step])
-            traces = samples[:: config.num_generations]
-            write_rows(traces, "prompt completion accuracy", folder / "traces" / f"{step}.jsonl")
+            write_rows(samples[::8], "prompt completion accuracy", folder / f"traces/{step}.jsonl")
             record = rl_backward(policy, reference, samples, config)
             rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         else:
-            record, cosine = sft_backward(model, batch, task), math.cos(math.pi * step / planned)
-            rate = config.sft_learning_rate * (0.55 + 0.45 * cosine)
+            record = sft_backward(model, batch, task)
+            rate = config.sft_learning_rate * (0.55 + 0.45 * math.cos(math.pi * step / planned))
         record |= optimizer_step(optimizer, rate) | {"step_time": time.perf_counter() - started}
         if config.eval_steps and step % config.eval_steps == 0:
             record |= {f"eval_{key}": value for key, value in task.evaluate(model).items()}
@@ -559,10 +559,11 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     out = common.OutputFolder(config, "r1")
-    inputs = replace(config, **make_toy(out.path, config.seed)) if toy else config
+    [files] = common.share_out(lambda _: [make_toy(out.path, config.seed) if toy else {}], ["once"])
+    inputs = replace(config, **files)  # rank 0 made any toy, while the others waited
     base, tokenizer = common.load(inputs.model)
     base, other = model or base, inputs.teacher or inputs.student
-    second: Any = common.load(other) if other else (base, tokenizer)  # the student, or the teacher
+    second = common.load(other) if other else (base, tokenizer)  # the student, or the teacher
     n = min(config.max_length, *(m.config.max_position_embeddings for m in (base, second[0])))
     config = fill_defaults(replace(config, output_dir=str(out.path), max_length=n), base, device)
     reward, preference = load_function(config.reward), load_function(config.general_reward)
@@ -575,20 +576,20 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     for name, net in [("base", base), ("student", second[0])] if toy else []:  # pretraining
         settings = replace(config, **TOY_PRETRAINING)
         run_stage(name, (net, tokenizer), problems + general, replace(task, tests=[]), settings)
-    runs, policy, taught = {}, None, problems
-    for name in [config.stage] if alone else get_args(Stage)[1:]:
+    runs, policy, taught = {}, (copy.deepcopy(base), tokenizer), problems
+    for name in [config.stage] if alone else get_args(Stage)[1:]:  # Secs. 2.2 to 2.4: the recipe
         rows, file = problems, out.path / name / "rows.jsonl"
-        if name == "cold-start" and not alone:
+        if name == "cold-start" and not alone:  # the base again, on R1-Zero's readable traces
             rows = data.get("cold_start_data") or reject(task, policy, problems, [], file)
-        elif name == "rejection-sft":
-            teacher = policy or (common.place(second[0], device, config), second[1])
-            rows = taught = reject(task, teacher, problems, general, file)
-        elif name == "final-rl":
-            rows = problems + data["general_prompts"]
-        if name == "distill":
-            policy, rows = second, taught
-        elif not policy or name in ("cold-start", "rejection-sft"):  # these start afresh
             policy = copy.deepcopy(base), tokenizer
+        elif name == "rejection-sft":  # the base again, on the best that its teacher writes
+            teacher = (common.place(second[0], device, config), second[1]) if alone else policy
+            rows = taught = reject(task, teacher, problems, general, file)
+            policy = copy.deepcopy(base), tokenizer
+        elif name == "final-rl":  # we mix general prompts in all along, and the paper only late
+            rows = problems + data["general_prompts"]
+        elif name == "distill":
+            policy, rows = second, taught
         settings = replace(config, language_weight=0) if name == "zero" else config
         runs[name] = run_stage(name, policy, rows, task, settings)
 
@@ -622,12 +623,11 @@ def load_function(name: str | None) -> Any:
 
 def check(config: Config) -> None:
     """Whatever a stage lacks is named before any starts."""
-    needs = {"all": "general_data general_reward student", "final-rl": "general_reward"}
-    needed = f"model data {(needs | {'rejection-sft': 'teacher'}).get(config.stage, '')}".split()
+    needs = {"all": "general_data general_reward student", "rejection-sft": "teacher"}
+    needs["final-rl"] = "general_reward" + ("" if config.general_data else " general_prompts")
+    needed = ["model", "data", *needs.get(config.stage, "").split()]
     missing = [f"--{key.replace('_', '-')}" for key in needed if not getattr(config, key)]
-    if config.stage == "final-rl" and not (config.general_prompts or config.general_data):
-        missing.append("--general-prompts")
-    toy = not any([config.model, config.data, config.student, config.general_data])
+    toy = not any(getattr(config, key) for key in needed + needs["all"].split())
     require(toy or not missing, f"missing {', '.join(missing)}")
     require(config.stage == "rejection-sft" or not config.teacher, "--teacher is for rejection-sft")
     require(config.num_generations > 1, "--num-generations must be 2 or more, to compare a group")

@@ -12,13 +12,13 @@ can tell what a large one will do, and how a budget is best split between N and 
     Eqs. 1.1-1.6      the laws                     loss_of_n to loss_of_n_s, fit
     Eqs. 4.3, 4.4     overfitting                  overfitting, tokens_to_avoid_overfitting
     Eqs. 5.1-5.5      the critical batch size      steps_to_target to least_flops
-    Eqs. 1.7, 1.8     spending a budget            allocation_exponents, best_split
+    Eqs. 1.7, 1.8     spending a budget            allocation_exponents, papers_plan
 
-Chinchilla (arXiv:2203.15556) is fitted too, since its form is the one that people now plan with.
+Chinchilla's form (arXiv:2203.15556) is fitted too, since people now plan with it: see best_split.
 
 Where we differ from the paper:
 - D counts tokens seen once, as in Chinchilla. The paper's D is reused until early stopping.
-- Warm-up and learning rate follow the model's size, and each schedule ends with its run.
+- The model is Llama's. Warm-up and learning rate follow its size, and decay ends with each run.
 - L(C) is at one batch size (Eq. 3.3), and L(N) is at the most data tried, short of convergence.
 - Chinchilla's form gets Kaplan's N too, though Chinchilla's own N counts the embeddings.
 - The fit is Chinchilla's: a Huber loss on log L. The paper does not say how it fitted.
@@ -123,7 +123,7 @@ def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, con
     started, N, width = time.perf_counter(), count_params(model), model.config.hidden_size
     batch_tokens = config.batch_size * config.max_length
     steps, peak = math.ceil(tokens / batch_tokens), config.learning_rate / width
-    # Warm up for about N tokens, since a fixed warm-up handicaps small models (arXiv:2406.19146).
+    # A long fixed warm-up handicaps small models (arXiv:2406.19146), so take N tokens, in limits.
     warmup = max(1, min(max(20, N / batch_tokens), steps / 5))
     optimizer = torch.optim.AdamW(model.parameters(), peak, (0.9, 0.95), weight_decay=0, fused=True)
     for step, ids in enumerate(text[: steps * config.batch_size].split(config.batch_size), 1):
@@ -149,7 +149,7 @@ def read_text(config: Config, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
     else:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         documents = [file.read_text("utf-8") for file in files]
-    ids = [np.array(tokenizer.encode(d) + tokenizer.stop_ids[:1], np.int32) for d in documents]
+    ids = [np.array(tokenizer.encode(d) + tokenizer.stop_ids[-1:], np.int32) for d in documents]
     stream, T = torch.from_numpy(np.concatenate(ids)), config.max_length
     sequences = stream[: len(stream) // (T + 1) * (T + 1)].view(-1, T + 1)
     order = np.random.default_rng(0).permutation(len(sequences))
@@ -217,7 +217,7 @@ def steps_to_target(batch: Number, Smin: Number, Emin: Number) -> Number:
 
 
 def critical_batch(L: Number, Bstar: Number, aB: Number) -> Number:
-    """Eq. 5.3: the compromise grows as the loss falls, whatever the model's size."""
+    """Eqs. 1.4 and 5.3: the compromise grows as the loss falls, whatever the model's size."""
     return Bstar / L ** (1 / aB)
 
 
@@ -238,7 +238,7 @@ PF_DAY = 8.64e19  # FLOPs
 
 def allocation_exponents(aN: float = 0.076, aS: float = 0.76, aB: float = 0.21) -> Row:
     """Eqs. 1.7 and 1.8: the powers of compute by which size, batch and steps should grow."""
-    aC = 1 / (1 / aS + 1 / aB + 1 / aN)
+    aC = 1 / (1 / aS + 1 / aB + 1 / aN)  # 0.052 from these rounded values; the paper prints 0.054
     return {"params": aC / aN, "batch": aC / aB, "steps": aC / aS}
 
 
@@ -259,7 +259,7 @@ def best_split(C: float, constants: Row) -> tuple[float, float]:
     return N, C / (6 * N)
 
 
-# ---- One fitter for every law ------------------------------------------------------------------
+# ---- One fitter for every law: the numerics, which a reader of the paper can skip --------------
 
 
 class Law(NamedTuple):
@@ -285,14 +285,14 @@ LAWS = {
 }
 BOUNDS = dict.fromkeys(["aN", "aD", "aC", "aS", "aB", "alpha", "beta"], (0.005, 3.0))
 BOUNDS |= dict(E=(1e-3, 100), A=(1e-2, 1e15), B=(1e-2, 1e15), Smin=(0.1, 1e9), Emin=(0.1, 1e15))
-SCALE, HUBER, STARTS = (1e-6, 1e99), 1e-3, 200  # any other constant's bounds; Chinchilla's delta
+SCALE = 1e-6, 1e99  # the bounds of any other constant
+HUBER, STARTS = 1e-3, 200  # Chinchilla's delta, and how many random starts a fit gets
 
 
 def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> tuple[Number, ...]:
-    """Levenberg-Marquardt on the Huber loss, from many starts x (S, P) at once.
+    """Levenberg-Marquardt on the Huber loss, from many starts x (starts, P) at once.
 
-    `residuals` gives (S, runs), and `counts` weighs them. Returns where each start ended, its
-    cost, and whether it had settled.
+    `counts` weighs the `residuals` (starts, runs). Returns each start's end, cost and convergence.
     """
 
     def cost(x: Number) -> Number:
@@ -303,7 +303,7 @@ def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> t
     eye, damping, costs = np.eye(x.shape[1]), np.ones(len(x)), [cost(x)]
     for _ in range(400):
         r = residuals(x)
-        J = np.stack([(residuals(x + 1e-7 * e) - r) / 1e-7 for e in eye], 1)  # (S, P, runs)
+        J = np.stack([(residuals(x + 1e-7 * e) - r) / 1e-7 for e in eye], 1)  # (starts, P, runs)
         # Huber's loss is least squares, with less weight on the runs that lie far off.
         weighted = J * (counts * HUBER / np.maximum(abs(r), HUBER))[:, None]
         gradient = (weighted * r[:, None]).sum(2)
@@ -379,7 +379,7 @@ def fit_all(runs: list[Row], config: Config) -> Row:
         say(f"\n{name} on {len(chosen)} runs, which it misses by {found['error']:.2%} on average")
         for key, value in found["constants"].items():
             interval = span(found.get("intervals", {}).get(key))
-            say(f"  {key:<6}{value:<11.4g}paper {law.paper[key]:<10.3g}{interval}")
+            say(f"  {key:<6}{value:<11.4g}published {law.paper[key]:<10.3g}{interval}")
     return fits
 
 
@@ -446,7 +446,7 @@ def read_table(config: Config) -> list[Row]:
     given = {key: getattr(config, f"{key}_column") for key in COLUMNS}
     names = {key: [given[key].strip().lower()] if given[key] else COLUMNS[key] for key in COLUMNS}
     rows = common.read_rows(str(config.table), [name for key in names for name in names[key]])
-    rows = [row for row in rows if "total" not in (str(cell).lower() for cell in row.values())]
+    rows = [row for row in rows if str([*row.values()][0]).strip().lower() != "total"]
     header = [*dict.fromkeys(name for row in rows for name in row)]
     found = {key: next((name for name in names[key] if name in header), "") for key in names}
     for key in COLUMNS:
@@ -512,7 +512,7 @@ class Sweep:
         # The larger run grows about equally in N and D, and N goes as the square of the width.
         (width, tokens), factor = self.ladder[-1], config.check_factor
         wider = 8 * math.ceil(width * factor**0.25 / 8)
-        self.larger = wider, tokens * factor * (width / max(wider, 1)) ** 2
+        self.larger = wider, tokens * factor * (width / wider) ** 2 if factor else 0
 
         self.text, self.test = read_text(config, self.tokenizer)
         need = max(tokens, self.larger[1])
@@ -554,10 +554,10 @@ def train(config: Config) -> Row:
     out = common.OutputFolder(config, "scaling")
     out.MUTABLE += "|predict|budget|bootstrap|drop_highest"  # a finished sweep can be asked more
     sweep = None if config.table else Sweep(config, device, out)
-    runs = [] if sweep else read_table(config)
-    out.start(config)
-    runs = sweep.run(sweep.ladder) if sweep else runs
+    runs: list = sweep.ladder if sweep else read_table(config)
     require(config.drop_highest < len(runs), f"--drop-highest leaves none of the {len(runs)} runs")
+    out.start(config)
+    runs = sweep.run(runs) if sweep else runs
     runs = sorted(runs, key=lambda run: run["loss"])[: len(runs) - config.drop_highest]
 
     fits, checked = fit_all(runs, config), {}

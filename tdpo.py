@@ -19,7 +19,7 @@ a secondary account, and Eqs. 8, 9 and Algorithm 1 are unconfirmed.
 Where we differ from the paper: Adam replaces RMSprop, and the gradient's norm is clipped to 1.
 
 The first loss is ln 2. TDPO2 keeps both replies' sequential KL below DPO's. TDPO1 need not: it is
-rewarded for raising the chosen reply's.
+rewarded for raising the chosen reply's. As in DPO, both replies' log-probabilities often fall.
 
 Shapes: B pairs, T tokens, D width, V vocabulary.
 """
@@ -92,7 +92,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "beta": (0.5, 0.1, 0.1),
     "max_steps": (400, 15, None),
     "learning_rate": (1e-3, 1e-5, 5e-6),
-    "warmup_steps": (0, 0, 50),
+    "warmup_steps": (0, 0, 150),
     "batch_size": (256, 8, 64),
     "micro_batch_size": (256, 2, 4),
     "max_length": (512, 512, 1024),
@@ -104,6 +104,7 @@ UNSHARDED = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)  # as c
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
+# yw is the chosen reply, and yl the rejected. Everything is given the prompt x.
 # Eq. 7     At each prefix s, maximise the reference's advantage of the next token z, within a KL:
 #           E A(s, z) - beta KL(pi || pi_ref). Here Q(s, z) is the reward that pi_ref can expect
 #           after z, and A(s, z) is Q(s, z) less the value of s, which is Q's mean under pi_ref.
@@ -144,14 +145,14 @@ def logratio_and_kl(
         logits, ref_logits = head(own).float(), ref_head(ref).detach().float()  # (chunk, V)
         logps = -F.cross_entropy(logits, ids, reduction="none")
         ref_logps = -F.cross_entropy(ref_logits, ids, reduction="none")
-        kl = sequential_kl(logits[:, None], ref_logits[:, None], ids[:, None] >= 0)
+        kl = sequential_kl(logits[:, None], ref_logits[:, None], ids[:, None] >= 0)  # with T = 1
         return torch.stack([logps - ref_logps, kl, logps], dim=1)
 
     mask = targets >= 0
     chunks = zip(*(x[mask].split(chunk_size) for x in (states, ref_states, targets)), strict=True)
     tokens = torch.cat([checkpoint(per_token, *chunk, use_reentrant=False) for chunk in chunks])
     replies = torch.stack([reply.sum(0) for reply in tokens.split(mask.sum(1).tolist())])
-    return replies[:, 0], replies[:, 1], replies[:, 2]
+    return replies[:, 0], replies[:, 1], replies[:, 2]  # summed over each reply's tokens
 
 
 def tdpo_loss(
@@ -170,7 +171,7 @@ def tdpo_loss(
     margins = chosen_rewards - rejected_rewards  # Eq. 13
     if variant == 1:  # Eq. 14. Its gradient lowers the rejected reply's KL, but raises the chosen's
         delta = beta * (rejected_kl - chosen_kl)
-    elif variant == 2:  # Eq. 18 stops that second gradient. Note that alpha multiplies beta
+    elif variant == 2:  # Eq. 18 stops that second gradient. Eq. 17's alpha multiplies beta
         delta = alpha * beta * (rejected_kl - chosen_kl.detach())
     else:
         raise ValueError(f"variant must be 1 or 2, not {variant!r}")
@@ -308,7 +309,7 @@ def read_data(config: Config, tokenizer: Tokenizer, folder: Path) -> tuple[list[
     """The pairs to train on and to evaluate. The toy's four prompts are shared, its pairs not."""
     data = Path(config.data or folder / "toy.jsonl")
     pairs = read_pairs(config.data or str(data), tokenizer, config.max_length)
-    if config.eval_data or tokenizer.spec == TOY_SPEC:
+    if config.eval_data or (tokenizer.spec == TOY_SPEC and data.name == "toy.jsonl"):
         source = config.eval_data or str(data.with_name("toy_eval.jsonl"))
         held_out = read_pairs(source, tokenizer, config.max_length)
     else:  # keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed
@@ -365,7 +366,7 @@ def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokeni
     """Sums over every reply, with no sampling."""
     logps, ref_logps = every_logp(policy, tokenizer), every_logp(reference, tokenizer)
     rewards = true_rewards()
-    kl = expected(logps, logps - ref_logps)
+    kl = expected(logps, logps - ref_logps)  # KL(pi || pi_ref), the reverse direction
     start, now = expected(ref_logps, rewards), expected(logps, rewards)
     best = best_reward(ref_logps, rewards, kl)
     # The implicit reward is the true one only up to a constant a question, so centre both.
@@ -381,7 +382,7 @@ def make_toy(folder: Path, seed: int) -> None:
     torch.manual_seed(seed)
     tokenizer = Tokenizer(TOY_SPEC, {"tokenizer_class": "PreTrainedTokenizerFast"})
     shape = common.ModelConfig(6, 32, 64, 1, 4, max_position_embeddings=5, model_type="gpt2")
-    model = Transformer(replace(shape, tie_word_embeddings=False))
+    model = Transformer(replace(shape, tie_word_embeddings=False))  # one layer, of width 32
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances, rewards, rows = every_logp(model, tokenizer).exp(), true_rewards(), []
     for question, p, r in zip(QUESTIONS, chances, rewards, strict=True):
@@ -543,8 +544,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     policy, reference = shard(policy, shards), shard(reference, shards)
     optimizer = make_optimizer(policy, config.learning_rate)
     saved: Row = {"policy": (policy, [optimizer])}
-    saved |= {"reference": (reference, [])} if config.sft_steps or model else {}  # else --model
-    for key in saved.keys() & state.keys():
+    if config.sft_steps or model:  # otherwise the reference is --model, and need not be saved
+        saved["reference"] = reference, []
+    for key in saved.keys() & state.keys():  # --resume
         parts = dict(zip(["model_state_dict", "optim_state_dict"], state.pop(key), strict=True))
         dcp.set_state_dict(*saved[key], **parts, options=UNSHARDED)
     test = partial(evaluate, policy, reference, tokenizer, held_out, config)
@@ -554,7 +556,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     for step in bar:
         started = time.perf_counter()
         batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-        batch *= shards // math.gcd(len(batch), shards)  # under FSDP2 all ranks need equal shares
+        batch *= shards // math.gcd(len(batch), shards)  # --fsdp needs even shares; the mean stays
         record = {"step": step} | backward(policy, reference, batch, config)
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         optimizer.param_groups[0]["lr"] = learning_rate

@@ -2,16 +2,16 @@
 
 In data parallelism every rank holds the same weights, gradients and optimizer state: 16 bytes a
 parameter. ZeRO gives each rank one slice of them to own, and fetches the rest only when needed.
-The update is unchanged, memory falls with the number of ranks, and traffic grows by half at most.
+The update is the same, memory falls with the ranks, and a micro-batch's traffic is 1.5x at most.
 
     torchrun zero.py        # offline: four CPU ranks train at each stage, and measure it
     torchrun --nproc-per-node 8 zero.py --stage 3 --model Qwen/Qwen2.5-7B --data corpus.txt
 
-    Sec. 3.1, Fig. 1    the bytes that a rank holds         model_state_bytes
-    Sec. 7              the bytes that it sends             Ranks
-    Sec. 5.1            stage 1 slices optimizer states     Bucket, ZeRO.step
-    Sec. 5.2            stage 2 also slices gradients       ZeRO.on_gradient
-    Sec. 5.3            stage 3 also slices parameters      Block
+    Sec. 3.1, Fig. 1    the bytes that a rank holds                 model_state_bytes
+    Sec. 7              the bytes that it sends                     Ranks
+    Sec. 5.1, P_os      stage 1 partitions optimizer states         Bucket, ZeRO.step
+    Sec. 5.2, P_os+g    stage 2 also partitions gradients           ZeRO.on_gradient
+    Sec. 5.3, P_os+g+p  stage 3 also partitions parameters          Block
 
 Where we differ from the paper:
 - The 16-bit type is bf16, which needs no loss scaling.
@@ -84,14 +84,13 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
 
 
 def model_state_bytes(params: float, world_size: int, stage: int, *, mixed: bool = True) -> float:
-    """Fig. 1: the bytes of weights, gradients and Adam's state on one rank."""
+    """Fig. 1: the bytes of weights, gradients and Adam's state on one of the N_d ranks."""
     # Mixed precision's K = 12 is an fp32 master and two moments. An fp32 weight is its own master.
     weights, gradients, optimizer = (2, 2, 12) if mixed else (4, 4, 8)
-    return params * (
-        optimizer / (world_size if stage >= 1 else 1)
-        + gradients / (world_size if stage >= 2 else 1)
-        + weights / (world_size if stage >= 3 else 1)
-    )
+    optimizer_share = optimizer / (world_size if stage >= 1 else 1)
+    gradient_share = gradients / (world_size if stage >= 2 else 1)
+    weight_share = weights / (world_size if stage >= 3 else 1)
+    return params * (optimizer_share + gradient_share + weight_share)
 
 
 class Ranks:
@@ -191,7 +190,10 @@ class Bucket:
 
 
 class Block:
-    """Sec. 5.3: a module whose weights exist only while its forward or its backward runs."""
+    """Sec. 5.3: a module whose weights exist only while its forward or its backward runs.
+
+    Forward gathers, runs and frees. Backward gathers at the outputs, and frees at the inputs.
+    """
 
     def __init__(self, module: nn.Module, buckets: list[Bucket]) -> None:
         self.buckets, self.calls = buckets, set[object]()  # the calls that need the weights now
@@ -225,8 +227,8 @@ class Block:
             bucket.free()
 
 
-def partition(model: nn.Module, blocks: set[nn.Module], size: int) -> list[tuple[nn.Module, list]]:
-    """Runs of up to `size` elements, each within one block, and all trained or all frozen."""
+def group(model: nn.Module, blocks: set[nn.Module], size: int) -> list[tuple[nn.Module, list]]:
+    """Each bucket's parameters: up to `size` elements of one block, all trained or all frozen."""
     owners: dict[nn.Parameter, nn.Module] = {}
 
     def visit(module: nn.Module, block: nn.Module) -> None:
@@ -249,7 +251,7 @@ class ZeRO:
     """Shard `model` in place. Call it as ever, and then `backward(loss)` and `step()`.
 
     All ranks must run the same modules in the same order. Gradients are averaged over ranks.
-    To paste, copy from Ranks on. None of it needs common.py.
+    To paste, copy from Ranks to the end of this class. None of that needs common.py.
     """
 
     def __init__(
@@ -267,10 +269,10 @@ class ZeRO:
             raise ValueError(f"stage must be 0, 1, 2 or 3, not {stage!r}")
         self.model, self.stage, self.dtype, self.ranks = model, stage, dtype, Ranks()
         self.device = torch.device(device or next(model.parameters()).device)
-        self.buckets = [Bucket(*run, self) for run in partition(model, set(blocks), bucket_size)]
+        self.buckets = [Bucket(*run, self) for run in group(model, set(blocks), bucket_size)]
         model.to(self.device)  # its buffers
         self.trained = [bucket for bucket in self.buckets if bucket.params[0].requires_grad]
-        self.in_flight: list[tuple[Bucket, Callable[[], Tensor]]] = []
+        self.in_flight: dict[Bucket, Callable[[], Tensor]] = {}  # and what waits for each
 
         # Stage 1: the optimizer sees only our slices, so it keeps moments for them alone.
         self.masters = [bucket.master for bucket in self.trained]
@@ -289,13 +291,12 @@ class ZeRO:
 
     def send(self, bucket: Bucket) -> None:
         self.receive()  # one bucket travels while backward works on the next
-        wait = self.ranks.average(bucket.take_gradients(), scatter=self.stage >= 1)
-        self.in_flight.append((bucket, wait))
+        self.in_flight[bucket] = self.ranks.average(bucket.take_gradients(), scatter=self.stage > 0)
 
     def receive(self) -> None:
-        for bucket, wait in self.in_flight:
+        while self.in_flight:
+            bucket, wait = self.in_flight.popitem()
             bucket.grad = wait() if bucket.grad is None else bucket.grad.add_(wait())
-        self.in_flight.clear()
 
     def flush(self) -> None:
         """Send all gradients that are still here, and free all weights that are still gathered."""
@@ -416,7 +417,7 @@ def mean_loss(zero: ZeRO, rows: list[Ids], size: int, learn: bool = False) -> fl
     tokens, total = sum(len(ids) - 1 for ids in rows), torch.zeros((), device=zero.device)
     mine = common.my_chunks(rows, size)
     for turn in range(math.ceil(len(rows) / zero.ranks.count / size)):
-        with torch.set_grad_enabled(learn):  # a rank with no rows left must still take part
+        with torch.set_grad_enabled(learn):  # a rank with no rows left takes part with a dummy
             loss = zero.model(mine[turn]) if turn < len(mine) else 0 * zero.model([[0, 0]])
         if learn:
             zero.backward(loss * zero.ranks.count / tokens)  # since ZeRO averages over ranks
@@ -459,14 +460,16 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     for step in bar:
         started, zero.ranks.bytes_sent = time.perf_counter(), 0
         batch = common.batch_at(rows, step, config.batch_size, config.seed)
-        record: Row = {"step": step, "loss": mean_loss(zero, batch, config.micro_batch_size, True)}
-        record |= {f"bytes/{kind}": held for kind, held in zero.bytes_held().items()}
+        loss = mean_loss(zero, batch, config.micro_batch_size, learn=True)  # forward and backward
+        held = zero.bytes_held()  # with the gradients; Adam has its moments from step 2 on
         learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
         zero.optimizer.param_groups[0]["lr"] = learning_rate
-        record |= {"grad_norm": zero.step(max_norm=1.0), "bytes/sent": zero.ranks.bytes_sent}
-        require(math.isfinite(record["grad_norm"]), "the loss is not finite: lower --learning-rate")
-        record |= {"learning_rate": learning_rate, "step_time": time.perf_counter() - started}
+        grad_norm = zero.step(max_norm=1.0)
+        require(math.isfinite(grad_norm), "the loss is not finite: try a lower --learning-rate")
 
+        record: Row = dict(step=step, loss=loss, grad_norm=grad_norm, learning_rate=learning_rate)
+        record |= {f"bytes/{kind}": count for kind, count in held.items()}
+        record |= {"bytes/sent": zero.ranks.bytes_sent, "step_time": time.perf_counter() - started}
         if config.eval_steps and step % config.eval_steps == 0:
             record |= {f"eval_{key}": value for key, value in evaluate().items()}
         out.log(record)
@@ -481,7 +484,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         for name, p in net.named_parameters():
             p.data = weights[name]
         common.save(model, tokenizer, out.path / "model")
-        plot(stages, out.history, out.path / "curves.png")
+        plot(stages, out.path / "curves.png")
     return out.finish(before, after, stages=stages)
 
 
@@ -553,14 +556,13 @@ def compare_stages(config: Config) -> Row:
     say("\nstage   weights gradients optimizer     total   formula      sent  s a step      loss")
     for name, last in stages.items():
         kinds = "weights", "gradients", "optimizer", "total", "formula", "sent"
-        sizes = [last[f"bytes/{kind}"] / 1e6 for kind in kinds]
-        cells = "".join(f"{x:>10.3f}" for x in (*sizes, last["step_time"], last["loss"]))
-        say(f"{name:<5}{cells}")
+        cells = [last[f"bytes/{kind}"] / 1e6 for kind in kinds] + [last["step_time"], last["loss"]]
+        say(f"{name:<5}" + "".join(f"{cell:>10.3f}" for cell in cells))
     say(f"Megabytes on one of {dist.get_world_size()} ranks, in the last step.")
     if common.rank() == 0:
         shutil.copytree(folder / "model", out.path / "model", dirs_exist_ok=True)
-        log = shutil.copy(folder / "metrics.jsonl", out.path)
-        plot(stages, common.read_rows(log, []) if stages else [], out.path / "curves.png")
+        shutil.copy(folder / "metrics.jsonl", out.path)
+        plot(stages, out.path / "curves.png")
     return out.finish(summary["before"], summary["after"], stages=stages)
 
 
@@ -578,11 +580,11 @@ def make_toy(folder: Path, seed: int) -> None:
     shutil.copy(shutil.__file__, folder / "toy.txt")
 
 
-def plot(stages: dict[str, Row], history: list[Row], path: Path) -> None:
+def plot(stages: dict[str, Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    bars = figure.add_subplot(1, 2, 1, xlabel="MB on one rank", ylabel="stage", yinverted=True)
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    bars = figure.add_subplot(xlabel="MB on one rank", ylabel="stage", yinverted=True)
     left = torch.zeros(len(stages))
     for kind in "weights", "gradients", "optimizer":
         sizes = torch.tensor([last[f"bytes/{kind}"] / 1e6 for last in stages.values()])
@@ -591,8 +593,6 @@ def plot(stages: dict[str, Row], history: list[Row], path: Path) -> None:
     formulas = [last["bytes/formula"] / 1e6 for last in stages.values()]
     bars.plot(formulas, list(stages), "k|", markersize=24, label="formula")
     bars.legend()
-    curve = figure.add_subplot(1, 2, 2, xlabel="step", ylabel="loss")
-    curve.plot([record["step"] for record in history], [record["loss"] for record in history])
     figure.savefig(path, dpi=120)
 
 

@@ -142,6 +142,14 @@ def test_a_run_starts_at_ln_2_and_learns(script, settings, sft_steps):
     assert (first["logps/chosen"] > -5) == bool(sft_steps)
 
 
+def test_the_dropout_that_a_config_asks_for_stays_off(script, settings, tmp_path):
+    dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.1)
+    shape = common.ModelConfig(257, 16, 32, 1, 2, model_type="gpt2", other=dropout)
+    common.save(common.Transformer(shape), common.byte_tokenizer(), tmp_path / "gpt2")
+    [first] = metrics(train(script, settings, model=str(tmp_path / "gpt2"), max_steps=1))
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
 def test_tdpo2_with_alpha_0_is_dpo(settings, tmp_path):
     a, b = train(dpo, settings), train(tdpo, settings, alpha=0, output_dir=str(tmp_path / "b"))
     for ours, theirs in zip(metrics(a), metrics(b), strict=True):

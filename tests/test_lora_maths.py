@@ -194,6 +194,11 @@ def test_an_adapter_that_cannot_be_loaded_whole_is_refused(tmp_path, more, shape
         lora.read_adapter(model, tmp_path / "adapter")
 
 
+def test_a_second_adapter_takes_the_firsts_place(tiny):
+    model = lora.add_lora(lora.add_lora(common.load(tiny)[0], r=2), r=3)
+    assert [len(update.A) for update in lora.get_adapter(model).values()] == [3] * 4
+
+
 def test_a_tied_head_is_not_a_target(tmp_path):
     model = common.load(random_model(tmp_path, "llama"))[0]
     with pytest.raises(ValueError, match="lm_head; there are down_proj, gate_proj, k_proj"):

@@ -60,6 +60,11 @@ def test_every_layout_has_its_targets_on_the_replies(tmp_path):
         ({"Prompt": "Q", "Completion": "a"}, "Q{a$}", "[u]Q$[a]{a$}"),
         ({"prompt": "Q", "completion": 0}, "Q{0$}", "[u]Q$[a]{0$}"),
         ({"text": "abc"}, "a{bc$}", "a{bc$}"),
+        (
+            {"instruction": "Q", "instances": [{"input": "", "output": "a"}]},
+            "User: Q\n\nAssistant:{ a$}",
+            "[u]Q$[a]{a$}",
+        ),
         ({"conversations": share}, "User: Q\n\nAssistant:{ a$}", "[u]Q$[a]{a$}"),
         (
             {"instruction": "Q", "context": "C", "response": "a"},

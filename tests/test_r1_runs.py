@@ -180,6 +180,11 @@ def test_a_chat_that_ends_with_the_user_is_all_prompt():
     assert (row["prompt"], row["answer"], row["completion"]) == ("System: S\n\nUser: Q", "4", "")
 
 
+def test_no_steps_only_evaluates(settings, tmp_path):
+    result = train(Config(**settings | {"max_steps": 0}, output_dir=str(tmp_path)))
+    assert result["before"] == result["after"] and not [*tmp_path.glob("*/rows.jsonl")]
+
+
 def test_the_default_eval_size_holds(settings, tmp_path, monkeypatch):
     monkeypatch.setitem(r1.DEFAULTS, "eval_size", (0, 0, 0))
     assert train(Config(**settings, stage="zero", output_dir=str(tmp_path)))["after"] == {}

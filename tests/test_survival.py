@@ -266,6 +266,8 @@ def test_resuming_with_another_model_file_or_objective_is_refused(script, settin
     launch_here(script, settings | {flag: copy, "output_dir": tmp_path / "run"})
     others = dict(zero={"max_length": 7}, scaling={"layers": 1}, lora={"lora_r": 2})
     others = others.get(script, {"beta": 0.25}) | {flag: settings[flag]}
+    if script == "instructgpt":
+        others["num_mini_batches"] = 3
     if script != "scaling":
         others["model"] = shutil.copytree(settings["model"], tmp_path / "another")
     for key, value in others.items():

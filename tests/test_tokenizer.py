@@ -10,6 +10,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, processors, traine
 from tokenizers import pre_tokenizers as pre
 
 import common
+import lora
 
 TEXT = (ROOT / "grpo.py").read_text("utf-8") + "I'LL 1234567 é中 \r\n\r\n" * 50
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
@@ -78,6 +79,22 @@ def test_a_byte_that_the_vocabulary_lacks_is_dropped():
     mine = ours(theirs)
     assert mine.encode("a\x04b") == theirs.encode("a\x04b").ids
     assert mine.decode(mine.encode("a\x04b")) == "ab"
+
+
+def test_no_token_straddles_a_prompt_and_its_reply():
+    theirs = reference("gpt2")
+    prompt, reply = theirs.encode("from ").ids, theirs.encode("the").ids
+    assert prompt + reply != theirs.encode("from the").ids
+    mine, row = ours(theirs), {"prompt": "from ", "completion": "the"}
+    [span] = lora.encode_row(row, mine, ["prompt"], ["completion"])
+    assert (span.prompt, span.rest) == (prompt, reply + [mine.added["<|endoftext|>"]])
+
+
+def test_too_long_a_run_of_whitespace_is_refused():
+    tokenizer = common.byte_tokenizer()
+    assert len(tokenizer.encode(" " * 500_000 + "a")) == 500_001
+    with pytest.raises(common.UserError, match="could not be tokenized"):
+        tokenizer.encode(" " * 2_000_000 + "a")
 
 
 def test_users_text_never_becomes_a_control_token():
