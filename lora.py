@@ -288,7 +288,6 @@ def unfuse(names: list[str], A: nn.Parameter, B: Tensor, scale: float) -> Adapte
 
 PROMPTS = ["instruction", "prompt", "question", "problem"]
 REPLIES = ["completion", "output", "response", "solution", "answer"]
-ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Span(NamedTuple):
@@ -301,9 +300,10 @@ def as_turns(value: Any, role: str) -> list[Row]:
     """A string or a list of messages (ShareGPT's too), as role/content messages."""
     turns = []
     for turn in value if isinstance(value, list) else [{"role": role, "content": str(value)}]:
-        speaker, text = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
-        require(speaker and isinstance(text, str), f"{turn} is not a message of text")
-        turns.append({"role": ROLES.get(speaker, speaker), "content": text})
+        require(isinstance(turn, dict), f"the {role}'s column is a list, but not of messages")
+        who, text = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
+        require(who and isinstance(text, str), f"{turn} is not a message of text")
+        turns.append({"role": dict(human="user", gpt="assistant").get(who, who), "content": text})
     return turns
 
 

@@ -347,7 +347,7 @@ def tidy(row: Row) -> Row:
     if isinstance(reply, str) and reply.startswith("\n\nHuman:"):  # hh-rlhf's whole dialogues
         start, _, reply = reply.replace("\n\nHuman:", "\n\nUser:").rpartition("\n\nAssistant:")
         prompt = start.removeprefix("\n\nUser:").strip()
-    elif isinstance(reply, list):
+    elif isinstance(reply, list) and reply and isinstance(reply[-1], dict):  # messages
         is_open = reply[-1].get("role") == "user"  # nobody has answered yet
         prompt, reply = (reply, "") if is_open else (reply[:-1] or prompt, reply[-1]["content"])
     if isinstance(prompt, list):  # earlier turns become part of one question

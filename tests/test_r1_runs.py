@@ -160,6 +160,7 @@ HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
     [
         ({"question": "Q", "answer": "2+2=<<2+2=4>>4\n#### 4"}, "Q", "2+2=4", "4"),
         ({"problem": "Q", "answer": 4, "solution": "So \\boxed{4}"}, "Q", "So \\boxed{4}", "4"),
+        ({"question": "Q", "solution": "\\boxed{4}", "response": ["a"]}, "Q", "\\boxed{4}", "4"),
         ({"prompt": "Q", "completion": "So \\boxed{4}"}, "Q", "So \\boxed{4}", "4"),
         ({"instruction": "Q", "context": "C", "response": "R"}, "Q\n\nC", "", "R"),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: R"}, "Q", "", "R"),
