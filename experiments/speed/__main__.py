@@ -4,6 +4,7 @@
     python -m experiments.speed dpo --data Anthropic/hh-rlhf --sides ours plain --device cuda
 
 The sides no-swap, no-packing and no-sharing are ours without one trick, and plain has none of them.
+A side such as peer@8 has that micro-batch size.
 """
 
 import tempfile
@@ -22,8 +23,8 @@ from experiments.speed.shared import Work
 def main(work: Work) -> None:
     usual = {"sides": ("ours", "peer")} | sides.module_of(work).USUAL
     work = replace(work, **{k: v for k, v in usual.items() if getattr(work, k) is None})
-    known = sides.known(work)
-    require({*work.sides} <= {*known}, f"--sides must be among {', '.join(known)}")
+    known, asked = sides.known(work), {name.partition("@")[0] for name in work.sides}
+    require(asked <= {*known}, f"--sides must be among {', '.join(known)}")
     require(work.data or work.name == "zero", f"{work.name} needs --data")
     with tempfile.TemporaryDirectory() as scratch:
         runs: dict = {name: partial(sides.run, name, work, scratch) for name in work.sides}

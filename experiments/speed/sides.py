@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -70,8 +71,11 @@ def known(work: Work) -> dict[str, Any]:
 
 
 def run(name: str, work: Work, scratch: str, turn: timing.Turn) -> None:
-    for key, replacement in WITHOUT.get(name, {}).items():
+    side, _, size = name.partition("@")
+    if size:
+        work = replace(work, micro_batch_size=int(size), peer_micro_batch_size=int(size))
+    for key, replacement in WITHOUT.get(side, {}).items():
         patch.object(common, key, replacement).start()
     if name == "ours":
         count_products(turn)
-    known(work)[name](work, f"{scratch}/{name}", turn)
+    known(work)[side](work, f"{scratch}/{name}", turn)

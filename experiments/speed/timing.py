@@ -6,6 +6,7 @@ a busy spell of the machine slows them all.
 
 import math
 import multiprocessing
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from tqdm import tqdm
 
 import common
 from common import Row, require
@@ -53,6 +55,7 @@ Side = Callable[[Turn], Any]
 
 
 def serve(side: Side, pipe: Connection) -> None:
+    tqdm.set_lock(threading.RLock())  # its usual lock would be left behind when we are killed
     side(Turn(pipe))
 
 
