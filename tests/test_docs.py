@@ -1,16 +1,22 @@
-"""The docs name only flags, files and headings that exist."""
+"""The docs' commands run, and they name only flags, files and headings that exist."""
 
 import importlib
 import inspect
 import re
 import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tyro
-from helpers import ROOT
+from helpers import ROOT, metrics, snippets, write_jsonl
+
+import instructgpt
+from experiments import exercises
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")])
+SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
 OTHERS_FLAGS = {"help", "no-build-isolation", "index-url", "logdir", "check"}
 OTHERS_FLAGS |= {"nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint"}  # torchrun's
 OTHERS_FLAGS |= {"nodes", "ntasks-per-node", "gpus-per-node", "time"}  # Slurm's
@@ -20,6 +26,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def interface(name):
     """The dataclass or function that a module makes its flags of, if it has any."""
     module = importlib.import_module(name)
+    if hasattr(module, "__path__"):  # a package
+        module = importlib.import_module(f"{name}.__main__")
     found = re.search(r"(?:tyro.cli\(|common.launch\(train, )(\w+)", inspect.getsource(module))
     return found and getattr(module, found[1], None)
 
@@ -43,6 +51,71 @@ def test_documented_commands_parse(path):
         assert {*re.findall(r"--([\w-]+)", rest)} <= {*flags_of(name)}, name + rest
         if "." not in name:  # a script's values are checked too
             tyro.cli(interface(name), args=shlex.split(rest))
+
+
+def real_runs():
+    """The documented commands that train on a user's own files. Each toy has a test of its own."""
+    found = {(name, rest.strip()) for path in PAGES + SOURCES for name, rest in commands(path)}
+    return sorted(c for c in found if "." not in c[0] and re.search("--(model|data|table)", c[1]))
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory, r1_settings):
+    """For each flag that names a model or a file, a small one that suits every script."""
+    folder, model = tmp_path_factory.mktemp("stand-ins"), r1_settings["model"]
+    same = dict(completion="1", chosen="1", rejected="0", keyword="1", text="0 1 " * 20, ref="1")
+    rows = [dict(prompt=f"{i}?", mr=f"{i}?", answer="1", steps="1", **same) for i in range(20)]
+    data = write_jsonl(folder / "rows.jsonl", rows)
+    runs = [dict(params=n, tokens=1e9, loss=(1e13 / n) ** 0.1) for n in (1e5, 1e6, 1e7)]
+    (folder / "my_reward.py").write_text(snippets("grpo.md")[0])
+    instructgpt.train(instructgpt.Config(model, "rm", data, output_dir=f"{folder}/rm"))
+    files = "data eval_data sft_data rm_data ppo_data pretrain_data"
+    return (
+        dict.fromkeys(files.split(), data)
+        | dict.fromkeys(["model", "student", "tokenizer"], model)
+        | {key: r1_settings[key] for key in ("general_data", "general_reward")}
+        | dict(reward=f"{folder}/my_reward.py:mentions", reward_model=f"{folder}/rm/model")
+        | dict(table=write_jsonl(folder / "runs.jsonl", runs))
+    )
+
+
+@pytest.mark.parametrize(("name", "rest"), real_runs(), ids=lambda text: text[:60])
+def test_documented_commands_run_at_a_small_size(name, rest, stand_ins, tmp_path):
+    script = importlib.import_module(name)
+    config = tyro.cli(script.Config, args=shlex.split(rest.replace('"$@"', "")))
+    small = dict(max_steps=1, batch_size=2, eval_size=1, max_completion_length=10, sft_steps=1)
+    small |= dict(widths=(8,), tokens=("200",), check_factor=0, bootstrap=0, drop_highest=0)
+    small |= dict(max_length=32, output_dir=str(tmp_path), resume=False)
+    changes = {key: value for key, value in stand_ins.items() if getattr(config, key, None)}
+    changes |= {key: value for key, value in small.items() if hasattr(config, key)}
+    script.train(replace(config, **changes))
+    if "table" in changes:
+        assert (tmp_path / "curves.png").exists()
+    else:
+        assert metrics(tmp_path) and (tmp_path / "model" / "model.safetensors").exists()
+
+
+def test_the_result_generates_in_a_pipeline(stand_ins, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(stand_ins["model"], Path("runs/first/model"))
+    exec(snippets("models.md")[0], {})
+    assert "'generated_text': 'What is 36 + 10?" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", exercises.EXERCISES)
+def test_the_exercises_are_the_ones_that_were_run(script):
+    page = (ROOT / "docs" / f"{script}.md").read_text("utf-8")
+    for edits, flags in exercises.EXERCISES[script].values():
+        compile(exercises.edited(script, edits), script, "exec")
+        assert all(f"`{old}`" in page and f"`{new}`" in page for old, new in edits.items())
+        assert flags in page and exercises.FLAGS[script].replace("RUN", "runs/first") in page
+
+
+def test_the_readme_counts_the_lines():
+    table = re.findall(r"\| \[`(\w+\.py)`\].*?\| (\d+) \|", PAGES[0].read_text("utf-8"))
+    assert len(table) == 8
+    for file, count in table:
+        assert len((ROOT / file).read_text("utf-8").splitlines()) == int(count), file
 
 
 @each_page

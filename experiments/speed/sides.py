@@ -51,14 +51,18 @@ WITHOUT["plain"] = {name: f for changes in WITHOUT.values() for name, f in chang
 def count_products(turn: timing.Turn) -> None:
     """Add up the linear layers' FLOPs, forward and backward. Recomputing is not counted."""
 
-    def count(module: nn.Module, inputs: tuple[Tensor], _: Tensor) -> None:
-        if isinstance(module, nn.Linear | lora.LoRALinear) and not tracker.is_bw:
-            gradients = inputs[0].requires_grad + module.weight.requires_grad
-            products = 1 + gradients * torch.is_grad_enabled()
-            turn.flops += products * 2 * inputs[0].numel() * len(module.weight)
+    def counted(forward: Any) -> Any:
+        def count(layer: nn.Linear, x: Tensor) -> Tensor:
+            gradients = (x.requires_grad + layer.weight.requires_grad) * torch.is_grad_enabled()
+            if not tracker.is_bw:
+                turn.flops += (1 + gradients) * 2 * x.numel() * len(layer.weight)
+            return forward(layer, x)
+
+        return count
 
     tracker = ModuleTracker()
-    nn.modules.module.register_module_forward_hook(count)
+    for kind in common.Linear, lora.LoRALinear:
+        patch.object(kind, "forward", counted(kind.forward)).start()
 
 
 def module_of(work: Work) -> Any:
