@@ -20,7 +20,7 @@ from experiments.plot_runs import keep
 TITLES = {  # and what the bars measure
     "grpo": ("GRPO", "accuracy"),
     "dpo": ("DPO", "true reward"),
-    "tdpo": ("TDPO", "sequential KL, chosen replies"),
+    "tdpo": ("TDPO", "sequential KL"),
     "instructgpt": ("InstructGPT", "the judge's score"),
     "r1": ("DeepSeek-R1", "pass@1"),
     "lora": ("LoRA", "loss"),

@@ -17,7 +17,7 @@ from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48, steps=3)
-USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=2)
+USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
 BETA, LEARNING_RATE = 0.02, 1e-6
 
 
