@@ -516,8 +516,8 @@ def run_stage(name: str, model: LM, rows: list[Row], task: Task, config: Config)
     weights = [p for p in policy.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0, fused=True)
     reference = copy.deepcopy(policy).requires_grad_(False) if is_rl else None
-    parts, state = [policy, optimizer] + ([reference] if is_rl else []), out.start(config)
-    for part, saved in zip(parts, state.pop("parts", []), strict=False):
+    parts: list[Any] = [policy, optimizer, reference] if is_rl else [policy, optimizer]
+    for part, saved in zip(parts, (state := out.start(config)).pop("parts", []), strict=False):
         part.load_state_dict(saved)
     if config.stage != name and state and (folder / "summary.json").exists():  # done, and built on
         return common.read_json(folder / "summary.json") | {"history": out.history}

@@ -73,7 +73,7 @@ def main(
             values = [results[seed][script][bar] for seed in seeds]
             axes.bar(bar, fmean(values), color="0.7" if bar in ("before", "base") else "C0")
             axes.plot([bar] * len(values), values, "k.", markersize=4)
-            above = dict(xytext=(0, 4), textcoords="offset points", ha="center")
+            above: Row = dict(xytext=(0, 4), textcoords="offset points", ha="center")
             axes.annotate(f"{fmean(values):.2f}", (bar, max(0, *values)), **above)
         axes.spines[["top", "right"]].set_visible(False)
     keep(figure, results, output)
