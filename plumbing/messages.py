@@ -1,0 +1,68 @@
+"""What a run tells its user: mistakes, progress and tables. Only the first rank speaks."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+import common
+from common import Row, UserError
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+@contextmanager
+def blame(what: object) -> Iterator[None]:
+    """Whatever goes wrong inside, report it in one line, as a UserError about `what`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError):
+            cause = str(error)
+        elif isinstance(error, UnicodeDecodeError):
+            cause = "not UTF-8 text; save it as UTF-8"
+        else:
+            cause = f"{type(error).__name__}: {error}"
+        one_line = " ".join(cause.split())
+        raise UserError(f"{what}: {one_line[:400]}") from error
+
+
+def say(text: str) -> None:
+    """Print above any progress bar."""
+    if common.rank() == 0:
+        # A terminal may not have all the characters that a model writes.
+        encoding = sys.stdout.encoding or "utf-8"
+        printable = text.encode(encoding, "backslashreplace").decode(encoding)
+        tqdm.write(printable)
+
+
+def say_table(rows: dict[str, Row], columns: Iterable[str], corner: str = "") -> None:
+    """Print one line for each named row. Whole numbers stay whole."""
+    columns = list(columns)
+    lines = [[corner, *columns]]
+    for name, row in rows.items():
+        lines.append([name, *(_cell(row.get(column)) for column in columns)])
+
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("")
+    for name, *cells in lines:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
+        say("   ".join([name.ljust(widths[0]), *padded]))
+
+
+def _cell(value: float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.3f}"
+
+
+def progress(items: Iterable[Any] | None, description: str, **settings: Any) -> tqdm:
+    """`items`, with a progress bar."""
+    return tqdm(items, description, disable=common.rank() > 0, **settings)
