@@ -1,0 +1,66 @@
+"""Saving and showing what the policy wrote, with the rewards and advantages that it earned."""
+
+import json
+from statistics import fmean
+from typing import Any
+
+import common
+from common import Row
+from plumbing.messages import say
+
+
+def save(run: Any, records: list[Row], config: Any, last_step: int) -> None:
+    """Write completions/STEP.jsonl, and print one group at the first step and at the last.
+
+    There is one record per completion, with "prompt", "completion", "rewards" (by name), "reward"
+    and "advantage". The completions of a group are adjacent.
+    """
+    if common.rank() > 0:
+        return
+    size = config.num_generations
+
+    if config.save_completions:
+        groups = max(1, config.save_completions // size)
+        lines = [json.dumps(record, ensure_ascii=False) for record in records[: groups * size]]
+        file = run.path / "completions" / f"{run.step}.jsonl"
+        file.parent.mkdir(exist_ok=True)
+        # Half of a surrogate pair has no UTF-8, so it is written as JSON's escape.
+        file.write_text("\n".join(lines) + "\n", "utf-8", errors="backslashreplace")
+
+    if run.step in (1, last_step):
+        _show(_telling_group(records, size), run.step)
+
+
+def _telling_group(records: list[Row], size: int) -> list[Row]:
+    """The first group whose rewards differ, since a group of equal rewards teaches nothing."""
+    for start in range(0, len(records), size):
+        group = records[start : start + size]
+        if any(record["reward"] != group[0]["reward"] for record in group):
+            return group
+    return records[:size]
+
+
+def _show(group: list[Row], step: int) -> None:
+    say(f"\nOne group at step {step}, for the prompt {_shortened(group[0]['prompt'])}")
+    say("   reward  advantage  completion")
+    for record in group:
+        reward = _number(record["reward"])
+        advantage = _number(record["advantage"])
+        say(f"{reward:>9}{advantage:>11}  {_shortened(record['completion'])}")
+    say("")
+
+
+def _number(value: float | list[float] | None) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, list):  # process supervision has one per line
+        value = fmean(value)
+    return f"{value:.2f}"
+
+
+def _shortened(text: object) -> str:
+    """On one line, with control characters escaped. The end is kept, for the answer is there."""
+    quoted = repr(text)
+    if len(quoted) <= 200:
+        return quoted
+    return f"{quoted[:100]} ... {quoted[-95:]}"
