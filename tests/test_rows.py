@@ -6,6 +6,7 @@ import pytest
 from helpers import write_jsonl
 
 import common
+from plumbing import files
 
 ROWS = [{"prompt": 'Say "é中",\nthen; stop', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]
 CELL = '"Say ""é中"",\nthen; stop"'
@@ -23,7 +24,7 @@ FILES = {
 
 
 def read(path):
-    return common.read_rows(str(path), ["prompt", "answer"])
+    return files.read_rows(str(path), ["prompt", "answer"])
 
 
 @pytest.mark.parametrize("name", FILES)
