@@ -1,0 +1,95 @@
+"""Read the output folders of release 0.1 (format 1) as if they were today's."""
+
+import re
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from common import Row
+from plumbing.files import read_json
+
+# Format 1 did not record its script, but each has a flag that those after it in this list lack.
+_TELLTALE_FLAGS = {
+    "tdpo": "variant",
+    "dpo": "sample_length",
+    "grpo": "num_iterations",
+    "r1": "rejection_prompts",
+    "instructgpt": "ptx_coef",
+    "lora": "lora_r",
+    "zero": "from_scratch",
+    "scaling": "widths",
+}
+
+
+def record(folder: Path) -> Row:
+    """What run.json would say, or {} if the folder holds no run."""
+    settings = read_json(folder / "settings.json", optional=True)
+    if not isinstance(settings, dict) or not {"output_dir", "resume"} <= settings.keys():
+        return {}
+    scripts = [script for script, flag in _TELLTALE_FLAGS.items() if flag in settings]
+    script = scripts[0] if scripts else "another script"
+    found: Row = {"script": script, "released_split": True, "files": ["settings.json"]}
+
+    # The demos of these scripts had written their model and rows before their settings, and those
+    # of lora.py and zero.py before their first inner run. The pipelines' are quick to write again.
+    has_inner_run = script in ("lora", "zero") and any(folder.glob("*/settings.json"))
+    if script in ("grpo", "dpo", "tdpo") or has_inner_run:
+        found["prepared"] = "null"
+
+    log = folder / "metrics.jsonl"
+    has_result = (folder / "summary.json").exists() or (folder / "model").exists()
+    if has_result and log.exists() and not has_inner_run:
+        found["result_step"] = len(log.read_bytes().splitlines())
+    return found
+
+
+def upgrade(state: Row, folder: Path, script: str, extendable: bool) -> Row:
+    """A format-1 checkpoint, in format 2. `script` is like "grpo", or "r1/zero" for a stage."""
+    config = dict(state["config"])
+    checksums = {}
+    for key, value in config.items():
+        pinned = re.fullmatch(r"(.*) unedited, CRC (\d+)", str(value))
+        if pinned:
+            config[key], checksums[key] = pinned.groups()
+
+    upgraded = {"config": config, "checksums": checksums, "frozen": {}, "changes": []}
+    upgraded |= {key: state.get(key) for key in ("history", "before", "ranks")}
+    parts = _parts(state, script)
+    for name in parts:
+        if name.endswith("optimizer"):
+            parts[name] = _moments(parts[name])
+
+    if not extendable and (folder / "summary.json").exists():
+        upgraded["summary"] = read_json(folder / "summary.json")
+        if "reward" in parts:  # the reward model was centred after its last checkpoint
+            head = load_file(folder / "model" / "reward_head.safetensors")
+            parts["reward"] |= {f"head.{name}": weight for name, weight in head.items()}
+    return upgraded | {"parts": parts}
+
+
+def _parts(state: Row, script: str) -> Row:
+    script, _, stage = script.partition("/")
+    if script == "grpo":
+        names = ["policy", "optimizer", "reference", "reward_model", "past"]
+        return {name: state[name] for name in names if name in state}
+    if script == "lora":
+        saved = state["parts"]
+        return {"model": saved["model_state_dict"], "optimizer": saved["optim_state_dict"]}
+    if script in ("dpo", "tdpo"):  # without `known`, which was keyed by row number
+        parts = dict(zip(["policy", "optimizer"], state["policy"], strict=True))
+        if "reference" in state:
+            parts["reference"] = state["reference"][0]
+        return parts
+
+    names = ["policy", "optimizer", "reference"]
+    if script == "instructgpt" and stage == "rm":
+        names = ["reward", "optimizer"]
+    elif script == "instructgpt" and stage.startswith("ppo"):
+        names = ["policy", "value", "optimizer", "value_optimizer"]
+    return dict(zip(names, state.get("parts", []), strict=False))
+
+
+def _moments(optimizer: Row) -> dict[int, Row]:
+    """By each weight's position. Some scripts listed the weights by name."""
+    keys = [key for group in optimizer["param_groups"] for key in group["params"]]
+    return {i: optimizer["state"][key] for i, key in enumerate(keys) if key in optimizer["state"]}

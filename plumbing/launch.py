@@ -1,0 +1,125 @@
+"""Run a script from the command line: parse its flags, and say why it ended early."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import torch.distributed as dist
+import tyro
+
+from common import UserError
+from plumbing import claims, settings
+from plumbing.files import read_json
+from plumbing.folder import OutputFolder
+from plumbing.messages import blame, require
+from plumbing.stopping import Stopped
+
+_REPEATABLE = ["--reward", "--reward-weights"]
+
+# Libraries have their own types for these mishaps, so we go by their words.
+_ADVICE = {
+    "(out of|allocate) memory|MemoryError": (
+        "If the run is out of memory: see --micro-batch-size, --max-length and "
+        "--gradient-checkpointing"
+    ),
+    "No space|unexpected pos": "If the disk is full: make room, and then --resume",
+}
+
+
+def launch(train: Callable[[Any], object], config_type: Any) -> None:
+    """Make flags of a Config's fields and train. With --resume, flags default to the run's own."""
+    try:
+        train(_parse(config_type))
+    except Stopped as stop:
+        sys.exit(f"Stopped. To go on: {_resume_command(stop.folder)}")
+    except KeyboardInterrupt:
+        if OutputFolder.outermost:  # a script that was written against release 0.1
+            sys.exit(f"Stopped. To go on: {_resume_command(Path(OutputFolder.outermost))}")
+        sys.exit("Stopped before the run began")
+    except Exception as error:
+        is_expected = isinstance(error, UserError | OSError)
+        cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
+        advice = [text for words, text in _ADVICE.items() if re.search(words, cause)]
+        if not is_expected and not advice:
+            _tell_torchrun(traceback.format_exc())
+            raise
+        message = "\n".join([f"error: {cause}", *advice])
+        _tell_torchrun(message)
+        sys.exit(message)
+
+    if dist.is_initialized():  # not after a failure, when it could wait for ranks that wait for us
+        dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
+        dist.destroy_process_group()
+
+
+def _parse(config_type: Any) -> Any:
+    words = _join_repeats(sys.argv[1:])
+    typed = tyro.cli(config_type, args=words)
+    if not (typed.resume and typed.output_dir):
+        return typed
+
+    config = tyro.cli(config_type, args=words, default=_saved(config_type, Path(typed.output_dir)))
+    if getattr(typed, "num_train_epochs", None) is not None and typed.max_steps is None:
+        config = replace(config, max_steps=None)  # the saved number came from the old epochs
+    return config
+
+
+def _join_repeats(words: list[str]) -> list[str]:
+    """`--reward f --reward g` means `--reward f g`. The parser would keep only the last."""
+    others: list[str] = []
+    repeats: dict[str, list[str]] = {}
+    current = others
+    for word in words:
+        name, _, value = word.partition("=")
+        name = name.replace("_", "-")
+        if name in _REPEATABLE:
+            current = repeats.setdefault(name, [name])
+            current += [value] if value else []
+            continue
+        if word.startswith("--") or word == "-h":
+            current = others
+        current.append(word)
+    return others + [word for joined in repeats.values() for word in joined]
+
+
+def _saved(config_type: Any, folder: Path) -> Any:
+    """The Config of the run in `folder`."""
+    record = claims.read_record(folder)
+    require(record, f"--resume: {folder} holds no run")
+    with blame(f"--resume: {folder} holds no run of this script, but one of {record['script']}"):
+        saved = read_json(folder / "settings.json")
+        saved = settings.relocated(saved, record.get("places", {}), folder)
+        annotations = get_type_hints(config_type)
+        for key, value in saved.items():
+            if isinstance(value, list):
+                saved[key] = tuple(value)
+            elif isinstance(value, str) and "tuple" in str(annotations.get(key)):
+                saved[key] = (value,)  # one reward, given from Python or by an older version
+        return config_type(**saved)
+
+
+def _resume_command(folder: Path) -> str:
+    command = shlex.join([sys.argv[0], "--resume", "--output-dir", folder.as_posix()])
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        return f"python {command}"
+    ranks = os.environ["LOCAL_WORLD_SIZE"]
+    if ranks != os.environ["WORLD_SIZE"]:
+        return f"start torchrun on each node as before, with {command}"
+    return f"torchrun --nproc-per-node {ranks} {command}"
+
+
+def _tell_torchrun(cause: str) -> None:
+    """torchrun ends its own long report with what the first worker to fail left in this file."""
+    file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if file:
+        details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
+        report = {"message": {"message": cause, "extraInfo": details}}
+        Path(file).write_text(json.dumps(report), "utf-8")

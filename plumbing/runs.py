@@ -1,0 +1,336 @@
+"""A run and its output folder: count the steps, log them, save, stop and resume.
+
+The script owns the loop. A Run only keeps what the script names, and never trains anything.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import common
+from common import Row, Transformer, UserError
+from plumbing import checkpoints, claims, durable, plots, results, settings, sharding
+from plumbing.messages import progress, require, say
+from plumbing.stopping import Signals, Stopped
+
+_open_run: ContextVar["Run | None"] = ContextVar("open_run", default=None)
+
+
+class Run:
+    """Use it as `with Run(config, "grpo") as run`. Every rank makes each call; the first writes."""
+
+    def __init__(self, config: Any, script: str) -> None:
+        self.history: list[Row] = []  # one record for each finished step
+        self.before: Row = {}  # the held-out figures before training, which checkpoints keep
+        self.summary: Row = {}
+        self.step = 0  # the step in hand
+        self.resumed = False  # `track` restored a checkpoint
+        self.finished = False  # this is a stage that had ended, and that later ones build on
+
+        self._config = config
+        self._script = script
+        self._given = settings.as_json(config)
+        self._stage = script.partition("/")[2]  # a stage's script is like "r1/zero"
+        self._extendable = True
+        self._parts: Row = {}
+        self._facts: Row = {}  # the flags and inputs that a resume must match, set by `track`
+        self._saved_step = 0
+        self._log_is_current = False
+        self._in_hand: _Step | None = None
+        self._started = time.perf_counter()
+
+    # ---- Opening and closing -------------------------------------------------------------------
+
+    def __enter__(self) -> "Run":
+        outer = _open_run.get()
+        self._outer = outer
+        self._signals: Signals = outer._signals if outer else Signals()
+        with ExitStack() as cleanup:
+            if not outer:
+                cleanup.enter_context(self._signals.handled())
+            with self._signals.held():
+                claimed = common.on_first_rank(self._claim, cleanup)
+                self.path, self._record, self._resume, self.has_checkpoint = claimed
+                self.released_split: bool = self._record.get("released_split", False)
+                if self._signals.on_any_rank():
+                    raise Stopped(self.path)
+            cleanup.callback(_open_run.reset, _open_run.set(self))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def _claim(self, cleanup: ExitStack) -> tuple[Path, Row, bool, bool]:
+        path, record, resume = claims.claim(self._script, self._given, cleanup)
+        if not resume:  # from here on --resume works, even if the run is stopped while it loads
+            record["released_split"] = bool(self._outer and self._outer.released_split)
+            record["places"] = settings.places(self._given, path)
+            claims.write_record(path, record)
+            durable.write_json(path / "settings.json", self._given)
+        return path, record, resume, claims.has_checkpoint(path)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self._cleanup:
+            if error is None:
+                self._retire()
+                return
+            with self._signals.held():
+                if not isinstance(error, KeyboardInterrupt):
+                    self._rescue(error)
+                for part in self._parts.values():
+                    if isinstance(part, nn.Module):  # the caller may train this model again
+                        part.zero_grad()
+
+        # A rank that is waiting for another fails when a signal ends that one.
+        lost_a_rank = isinstance(error, RuntimeError) and common.world_size() > 1
+        if isinstance(error, KeyboardInterrupt) or (lost_a_rank and self._signals.received):
+            raise Stopped(self.path) from error
+        if not self._resume and common.rank() == 0:
+            claims.withdraw(self.path, self._record)
+
+    def _rescue(self, error: BaseException) -> None:
+        """After an error inside a step, save the finished steps if the state is still theirs."""
+        step = self._in_hand
+        if step is None or "per_rank" in self._parts:  # we cannot tell whether that state is whole
+            return
+        if "loss is not finite" in str(error):  # the last steps may have ruined the weights
+            return
+        if step.is_evaluating:  # the step itself is complete
+            self.log(step.record)
+        elif step.has_updated or step.lengths != _lengths(self._parts):
+            return
+
+        alone = not checkpoints.needs_all_ranks(self._parts)
+        all_ranks_are_here = isinstance(error, UserError) or common.world_size() == 1
+        can_save = common.rank() == 0 if alone else all_ranks_are_here
+        if can_save and len(self.history) > self._saved_step:
+            try:
+                self.save(alone)
+                say(f"Saved {self.path} after step {len(self.history)}, so --resume can go on")
+            except UserError as second_error:  # it must not hide the first one
+                say(str(second_error))
+
+    def _retire(self) -> None:
+        """A stage that later ones build on never trains again, so it keeps only its weights."""
+        if self._extendable or self.finished or not self.history:
+            return
+        kept = {name: part for name, part in self._parts.items() if not isinstance(part, Optimizer)}
+        kept.pop("reference", None)
+        checkpoints.save(self.path, kept, self._progress() | {"summary": self.summary})
+
+    def _note(self, **facts: Any) -> None:
+        """Add to run.json."""
+        self._record |= facts
+        common.on_first_rank(claims.write_record, self.path, self._record)
+
+    # ---- Starting and resuming -----------------------------------------------------------------
+
+    def prepare(self, make: Callable[..., Any], *args: Any) -> Any:
+        """Have the first rank call `make(path, *args)`, unless it did so before a resume."""
+        folder = self.path.absolute()
+        spelled = json.dumps(str(folder))[1:-1]  # paths in the result must survive a move
+        if "prepared" not in self._record:
+            result = common.on_first_rank(make, folder, *args)
+            self._note(prepared=json.dumps(result, default=str).replace(spelled, "<run>"))
+        return json.loads(self._record["prepared"].replace("<run>", spelled))
+
+    def track(self, config: Any, **parts: Any) -> None:
+        """Name what checkpoints hold. A resume checks `config`, and restores the parts in place."""
+        self._config = config
+        self._parts = {name: part for name, part in parts.items() if part is not None}
+        top = self._outer if self._outer and self._stage else self
+        recorded = settings.without_own_files(settings.as_json(config), top._given, top.path)
+        checksums = common.on_first_rank(settings.fingerprints, recorded)
+        self._facts = {"config": recorded, "checksums": checksums, "changes": []}
+
+        if self.has_checkpoint:
+            self._restore()
+        elif self._resume:
+            say(f"Resuming {self.path} from the start, since no step was saved")
+
+        if not self.finished:
+            self._note(places=settings.places(recorded, self.path))
+            common.on_first_rank(durable.write_json, self.path / "settings.json", recorded)
+        if not self._parts:  # a pipeline: the flags alone, since each stage has its own checkpoint
+            self.save()
+
+    def _restore(self) -> None:
+        state = checkpoints.read(self.path, self._script, self._extendable)
+        changes = []
+        if not (self._outer and self._outer.has_checkpoint):  # or that run has checked the flags
+            changes = settings.changes(state, self._facts["config"], self._facts["checksums"])
+        checkpoints.restore(self.path, self._parts, state)
+
+        self.resumed = True
+        self.history = state["history"]
+        self.before = state["before"] or {}
+        self._saved_step = len(self.history)
+        self._facts["changes"] = state["changes"]
+        for change in changes:
+            say(f"--resume: {change}")
+            self._facts["changes"].append({"after_step": self._saved_step, "change": change})
+
+        if "summary" in state:
+            self.finished = True
+            self.summary = state["summary"]
+            self._write_log()
+        elif self.history:
+            say(f"Resuming {self.path} after step {self._saved_step}")
+
+    # ---- Steps ---------------------------------------------------------------------------------
+
+    def steps(self, total: int, show: Sequence[str] = ()) -> Iterator[int]:
+        """The steps that are still to do. Each is logged when its body ends, and saved if due."""
+        done = len(self.history)
+        if self.finished:
+            return
+        result_step = self._record.get("result_step", 0)
+        message = f"the model in {self.path} is from step {result_step}: raise --max-steps to that"
+        require(max(done, total) >= result_step, message)
+        if done and total <= done:
+            say(f"Nothing is left to do: {done} steps have run, and {total} were asked for")
+            return
+
+        bar = progress(None, self._stage or self._script, initial=done, total=total)
+        with bar, self._signals.held(), register_optimizer_step_pre_hook(self._note_update):
+            for self.step in range(done + 1, total + 1):
+                step = self._in_hand = _Step(self._stage, self.step, _lengths(self._parts))
+                yield self.step
+                self._in_hand = None
+                self.log(step.record)
+                shown = {key: step.record[key] for key in show if key in step.record}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+
+                if self.step == total or _is_due(self.step, self._config.save_steps):
+                    self.save()
+                if self._signals.on_any_rank():
+                    self._stop()
+        if self._signals.on_any_rank():  # one that came after the last step had asked
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._saved_step < len(self.history):
+            self.save()
+        say(f"Saved {self.path} after step {len(self.history)}")
+        raise KeyboardInterrupt
+
+    def _note_update(self, *hook_arguments: Any) -> None:
+        if self._in_hand:
+            self._in_hand.has_updated = True
+
+    def report(self, metrics: Row) -> None:
+        """Add to the record of the step in hand. The first call ends its `step_time`."""
+        assert self._in_hand, "report() belongs inside the loop over steps()"
+        self._in_hand.record |= metrics
+        self._in_hand.record.setdefault("step_time", time.perf_counter() - self._in_hand.started)
+
+    def evaluation_is_due(self) -> bool:
+        """Ask once the step's updates are done."""
+        assert self._in_hand, "evaluation_is_due() belongs inside the loop over steps()"
+        self._in_hand.is_evaluating = _is_due(self.step, self._config.eval_steps)
+        return self._in_hand.is_evaluating
+
+    def report_evaluation(self, figures: Row) -> None:
+        self.report({f"eval_{key}": value for key, value in figures.items()})
+
+    def log(self, record: Row) -> None:
+        """Count a step as finished. Only a script that does not use `steps` calls this."""
+        if not self._log_is_current:
+            self._write_log()
+        self.history.append(_plain(record))
+        if common.rank() == 0:
+            results.append_to_log(self.path, record)
+
+    def _write_log(self) -> None:
+        if common.rank() == 0:
+            results.write_log(self.path, self.history)
+        self._log_is_current = True
+
+    def save(self, alone: bool = False) -> None:
+        """Write a checkpoint. Only a script that does not use `steps` calls this."""
+        checkpoints.save(self.path, self._parts, self._progress(), alone)
+        self._saved_step = len(self.history)
+
+    def _progress(self) -> Row:
+        return self._facts | {"history": self.history, "before": _plain(self.before)}
+
+    # ---- Results -------------------------------------------------------------------------------
+
+    def save_model(self, model: Transformer, tokenizer: Any, extra: Row | None = None) -> None:
+        """Write model/, with `extra` files of tensors, and adapter/ if the model has one."""
+        sharding.keep_whole(model, True)
+        self._note(result_step=len(self.history))
+        base = getattr(self._config, "model", None)
+        common.on_first_rank(results.write_model, self.path, model, tokenizer, base, extra or {})
+
+    def plot(self, panels: Sequence[plots.Panel]) -> None:
+        plots.curves(self.history, panels, self.path / "curves.png")
+
+    def finish(self, before: Row, after: Row, **more: Any) -> Row:
+        """Write summary.json, and print the held-out figures."""
+        summary = {"config": self._facts["config"], "before": before, "after": after, **more}
+        if self._facts["changes"]:
+            summary["changes"] = self._facts["changes"]
+        summary["seconds"] = time.perf_counter() - self._started
+        summary["peak_memory_bytes"] = results.peak_memory_bytes()
+
+        self._write_log()
+        self._note(result_step=len(self.history))
+        common.on_first_rank(durable.write_json, self.path / "summary.json", summary)
+        results.say_summary(summary, self.path)
+        self.summary = _plain(summary)
+        return summary
+
+    # ---- Runs inside this one ------------------------------------------------------------------
+
+    def inner(self, config: Any, name: str) -> Any:
+        """`config` for a whole run in the subfolder `name`, which resumes if it has begun."""
+        folder = self.path / name
+        has_begun = common.on_first_rank((folder / "settings.json").exists)
+        return replace(config, output_dir=str(folder), resume=has_begun)
+
+    def stage(self, name: str, config: Any = None, extendable: bool = False) -> "Run":
+        """A stage of a pipeline. Once it has ended it stays as it is, unless it is `extendable`."""
+        stage = Run(self.inner(config or self._config, name), f"{self._script}/{name}")
+        stage._extendable = extendable
+        return stage
+
+    def combine(self, names: Sequence[str], model_from: str) -> None:
+        """Take these stages' logs, one after another, and one stage's model."""
+        self.history = []
+        for name in names:
+            self.history += common.on_first_rank(results.read_log, self.path / name)
+        self._write_log()
+        common.on_first_rank(results.copy_model, self.path / model_from, self.path)
+
+
+class _Step:
+    """The step in hand: its record so far, and how far it has come."""
+
+    def __init__(self, stage: str, number: int, lengths: list[int]) -> None:
+        self.record: Row = {"stage": stage, "step": number} if stage else {"step": number}
+        self.started = time.perf_counter()
+        self.lengths = lengths  # of the tracked lists, when it began
+        self.has_updated = False  # some optimizer has stepped
+        self.is_evaluating = False
+
+
+def _plain(figures: Row) -> Row:
+    """Without numpy's numbers and the like, which a checkpoint could only load by unpickling."""
+    return json.loads(json.dumps(figures, default=str))
+
+
+def _lengths(parts: Row) -> list[int]:
+    return [len(part) for part in parts.values() if isinstance(part, list)]
+
+
+def _is_due(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)
