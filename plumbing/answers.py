@@ -1,68 +1,425 @@
-"""Reading and comparing maths answers. It needs only the standard library."""
+r"""Reading and comparing maths answers. This file needs only the standard library.
+
+An answer is cut into tokens, and read as one value or a list of them. A value is an exact number,
+or else its spelling, and it may have a name before it and a unit after it:
+
+    x = \dfrac{3}{4} \text{ cm}     the name x, the number 3/4, and the unit cm
+    $-1$ or $2$                     two numbers, in any order
+    3 x^{2}                         the spelling 3x^2
+
+Nothing is evaluated, so 36+10 is not 46. In doubt, two answers differ: RL learns to exploit a
+false match, while a miss only wastes a sample.
+"""
 
 import re
 from fractions import Fraction
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-NUMBER = r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?:/\d+)?|\\d?frac\{\d+\}\{\d+\}"
-# Not a bare answer: several lines, a very long one, or words that come before any LaTeX.
-PROSE = re.compile(r"\n|.{200}|^[^\\]*([a-z]{2}:? +[a-z]{2}|[a-z]{2}:? \$?\d)", re.IGNORECASE)
-UNIT = r"(\s*\\(text|mbox|mathrm)\{[a-z /.]*\}| +(?!pi)[a-z][a-z /]+)(\^\d)?"
-REWRITES = [  # toward one spelling of each answer
-    (r"(?<!\\)\\[!,;: ()]|\\(left|right|displaystyle)|\\?[$%]|\^\{?\\circ\}?|[~°€£]|\*\*", " "),
-    (r"^\s*[a-z]\s*(=|\\in\b)|\.\s*$", ""),  # "x =" before it, or a full stop after it
-    (rf"(?<=[\d}}]){UNIT}\s*$", ""),
-    (r"\\(?:text\w*|mbox|math\w+)\{([^{}]*)\}", r"\1"),
-    (r"(?<=\d) +(\d+)/(\d+)", r"\\frac{\1}{\2}"),  # 1 1/2
-    (r"\s|(?<=\\)[dt](?=frac)", ""),  # spaces, and the d of \dfrac
-    (r"\{([\w,]|\\pi)\}|^\((\w)\)$", r"\1\2"),  # \sqrt{2}, 10{,}000 and the choice (c)
-]
+Tokens = list[str]
+MAX_LENGTH = 2000  # characters; anything longer is not an answer
+
+
+def accuracy_reward(completions: list[str], answer: list[Any], **_: Any) -> list[float]:
+    """1 if a completion's final answer, or the whole of it, is the gold answer. Otherwise 0."""
+    rewards = []
+    for text, gold in zip(completions, answer, strict=True):
+        expected = _read(_gold_text(gold))
+        is_right = _agree(_read(final_answer(text)), expected) or _agree(_read(text), expected)
+        rewards.append(float(is_right))
+    return rewards
+
+
+def is_correct(given: str, gold: object) -> bool:
+    """Whether an answer that stands alone, or a sentence that states one, is the gold answer."""
+    expected = _read(_gold_text(gold))
+    return _agree(_read(_stated_text(given)), expected) or _agree(_read(given), expected)
+
+
+def value_of(answer: str) -> Fraction | str:
+    """An exact number if the answer is one, or else a standard spelling. "" is no answer."""
+    return _read(answer).value
+
+
+def gold_value(answer: object) -> Fraction | str:
+    """The value of a gold answer, which is bare or a worked solution. "" if it is unusable."""
+    return value_of(_gold_text(answer))
+
+
+def stated_value(given: str) -> Fraction | str:
+    """The value of what `is_correct` is given, by which samples can vote."""
+    return value_of(_stated_text(given))
+
+
+# ---- Finding the answer in a longer text -------------------------------------------------------
+
+MAGNITUDES = "hundred|thousand|million|billion|trillion|dozen"
+NUMBER_IN_PROSE = r"""
+    (?: (?<![\w)]) - \\? \$? )?                                 # a sign, but 5-3 does not hold -3
+    (?: (?: \d+ (?:,\d{3}(?!\d))* (?:\.\d+)? | \.\d+ ) (?:/\d+)?    # 1,234.5 or 3/4
+      | \\d?frac \{\d+\} \{\d+\} )
+"""
+# A number is taken together with whatever shows that it is not the answer by itself.
+NUMBER_IN_CONTEXT = re.compile(
+    rf"""
+    (?<![^\s$=+]) {NUMBER_IN_PROSE} [ ]? [a-z] (?=\$?\.?$)      # 3x, at the very end
+    |
+    (?: \\sqrt\{{ | \^\{{? | \}}\{{ )?                          # a root, a power or a denominator
+    {NUMBER_IN_PROSE}
+    (?: \$? ,? [ ] (?:and|or) [ ] \$? {NUMBER_IN_PROSE} )*      # 3 or 9
+    (?: [ ]? (?: {MAGNITUDES} | \\pi ) )?                       # 5 million or 7\pi
+    """,
+    re.VERBOSE,
+)
+BOX = re.compile(r"\\(?:boxed|fbox|framebox) ?\{")
+BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text\{|\}|and|or)*")
+CLOSING_STATEMENT = re.compile(r"(?:\nA:|\bAnswer:|\b[Aa]nswer is\b:?)(.*)")
 
 
 def final_answer(text: str) -> str:
     """What the last \\boxed{} holds, else what follows the last ####, else the last number."""
-    if "\\boxed{" in text:
-        rest = text.rpartition("\\boxed{")[2][:200]
-        depths = list(accumulate((char == "{") - (char == "}") for char in rest))
-        return rest[: depths.index(-1)] if -1 in depths else ""
-    if "####" in text:
-        text = text.rpartition("####")[2].strip()
-        line = text.partition("\n")[0]
-        if not PROSE.search(line):
-            return line
-        text = line if re.match(r"\W*\d", line) else text  # "18 eggs a day", or a Markdown heading
+    if BOX.search(text):
+        return _last_boxes(text)
+    if "####" not in text:
+        return _last_number(text)
+
+    rest = text.rpartition("####")[2].strip()
+    line = rest.partition("\n")[0]
+    if not _is_prose(line):
+        return line
+    if re.match(r"\W*\d", line):  # "18 eggs every day"
+        numbers = NUMBER_IN_CONTEXT.findall(line)
+        return numbers[0] if len(numbers) == 1 else line
+    return _last_number(rest) or line  # it may be a Markdown heading
+
+
+def _last_boxes(text: str) -> str:
+    """The last box, and any that a comma, "and" or "or" joins to it."""
+    contents: list[str] = []
+    for piece in reversed(BOX.split(text)[1:]):
+        inside, after = _until_closing_brace(piece)
+        is_listed = inside and BETWEEN_BOXES.fullmatch(after) and re.search(",|and|or", after)
+        if contents and not is_listed:
+            break
+        contents.append(inside)
+    return ", ".join(reversed(contents)) if contents[0] else ""
+
+
+def _until_closing_brace(text: str) -> tuple[str, str]:
+    """The text before and after it. A box that was cut off holds nothing."""
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text):  # \{ is a character, and opens no group
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return text[: brace.start()], text[brace.end() :]
+    return "", ""
+
+
+def _last_number(text: str) -> str:
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    return ["", *re.findall(rf"(?:(?<![\w)])-\\?\$?)?(?:{NUMBER})", text)][-1]  # 5-3 is not -3
+    numbers = NUMBER_IN_CONTEXT.findall(text)
+    return numbers[-1] if numbers else ""
 
 
-def value_of(answer: str) -> Fraction | str:
-    """An exact number if the answer is one, else its text. Nothing is ever evaluated."""
-    text = answer[:200].lower().replace("\N{MINUS SIGN}", "-")
-    for pattern, replacement in REWRITES:
-        text = re.sub(pattern, replacement, text)
-    text = text.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", text) else text
-    if found := re.fullmatch(r"(-?)(\d*)\\frac(\d|\{-?\d+\})([1-9]|\{[1-9]\d+\})", text):
-        sign, whole, top, bottom = (part.strip("{}") for part in found.groups())
-        return int(sign + "1") * (int(whole or 0) + Fraction(int(top), int(bottom)))
-    is_number = re.fullmatch(r"[+-]?(\d*\.?\d+(e[+-]?\d\d?)?|\d+/0*[1-9]\d*)", text)
-    return Fraction(text) if is_number else text
+def _is_prose(text: str) -> bool:
+    """Whether it is long, or has a word before another word or a number, ahead of any LaTeX."""
+    if "\n" in text or len(text) >= 200:
+        return True
+    before_latex = text.partition("\\")[0].lower()
+    words = re.sub(r"\b(and|or)\b", ",", before_latex)
+    return re.search(r"[a-z]{2}:?( +[a-z]{2}| \$?\d)", words) is not None
 
 
-def gold_value(answer: object) -> Fraction | str:
-    """A gold answer may be bare, or a worked solution. One that is unusable gives ""."""
-    text = str(answer).strip() if isinstance(answer, str | int | float) and answer == answer else ""
-    worked = "\\boxed{" in text or "####" in text or PROSE.search(text)
-    return value_of(final_answer(text) if worked else text)
+def _is_marked(text: str) -> bool:
+    return BOX.search(text) is not None or "####" in text
 
 
-def accuracy_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """1 if the final answer has the gold one's value, else 0. To paste, copy from NUMBER on."""
-    pairs = zip(completions, map(gold_value, answer), strict=True)
-    return [float(gold != "" and value_of(final_answer(text)) == gold) for text, gold in pairs]
+def _stated_text(given: str) -> str:
+    given = given.strip()
+    if _is_marked(given):
+        return final_answer(given)
+    if _is_prose(given):
+        return _last_number(given) or given
+    return given
 
 
-def is_correct(given: str, gold: object) -> bool:
-    """Whether an answer that stands alone, or a short summary, has the gold value."""
-    value = gold_value(given)
-    return value != "" and value == gold_value(gold)
+def _gold_text(gold: object) -> str:
+    """All of a gold answer counts, unless it is a worked solution that marks its result."""
+    if not isinstance(gold, str | int | float) or gold != gold:  # NaN is an empty cell
+        return ""
+    text = str(gold).strip()
+    if _is_marked(text):
+        return final_answer(text)
+    last_line = text[max(0, text.rfind("\n")) :]  # with the line break before it, if any
+    statement = CLOSING_STATEMENT.search(last_line)
+    return statement[1] if statement else text
+
+
+# ---- Cutting an answer into tokens -------------------------------------------------------------
+
+NUMBER = re.compile(
+    r"""
+      (?<![0-9],) [1-9][0-9]{0,2} (?:,[0-9]{3})+ (?!,?[0-9]) (?:\.[0-9]+)?  # 1,000, not in a list
+    | (?: [0-9]*\.[0-9]+ | [0-9]+ ) (?: [eE][+-]?[0-9]{1,2} (?![0-9]) )?    # 25, .5 or 1e-05
+    """,
+    re.VERBOSE,
+)
+TOKEN = re.compile(
+    rf"""
+      \\ (?:text[a-z]*|mbox|mathrm|operatorname) \s* \{{ (?P<upright> [^{{}}]* ) \}}
+    | \\[dt]?frac \s* (?P<top>[0-9]) (?P<bottom>[0-9]) (?![0-9])            # \frac34
+    | \^ \s* \{{ \s* \\circ \s* \}} | \^ \s* \\circ                         # degrees
+    | \\[a-zA-Z]+ | \\. | [<>]=                                             # a command
+    | {NUMBER.pattern}
+    | [a-zA-Z]+ | \S
+    """,
+    re.VERBOSE,
+)
+SYMBOLS = {"$", r"\$", "€", "£", "%", r"\%", "°", r"^\circ", r"^{\circ}", r"\degree"}
+STYLES = {r"\(", r"\)", r"\[", r"\]", r"\left", r"\right", r"\displaystyle", r"\mathbf"}
+SPACES = {"\\", r"\,", r"\;", r"\:", r"\!", "~", r"\quad", r"\qquad"}
+DECORATION = SYMBOLS | STYLES | SPACES  # none of these changes an answer
+SYNONYMS = {
+    r"\dfrac": r"\frac",
+    r"\tfrac": r"\frac",
+    r"\le": r"\leq",
+    r"\ge": r"\geq",
+    r"\ne": r"\neq",
+    "<=": r"\leq",
+    ">=": r"\geq",
+    "≤": r"\leq",
+    "≥": r"\geq",
+    "±": r"\pm",
+    "π": r"\pi",
+    "∞": r"\infty",
+    "\N{MINUS SIGN}": "-",
+}
+
+
+def _tokens(text: str) -> Tokens:
+    """The numbers, words, commands and signs of `text`, less whatever only decorates them."""
+    text = re.sub(r"(?<=\d)(\{,\}|,\\! ?|\\,)(?=\d{3})", ",", text)  # LaTeX's ways to write 1,000
+    if text.lstrip().startswith("**"):  # Markdown's bold, and not a power
+        text = text.replace("**", "")
+
+    tokens: Tokens = []
+    for found in TOKEN.finditer(text):
+        token = "".join(found[0].split())
+        if found["upright"] is not None:
+            tokens += map(_Upright, _tokens(found["upright"]))
+        elif found["top"]:
+            tokens += [r"\frac", found["top"], found["bottom"]]
+        elif token == "}" and tokens[-2:-1] == ["{"] and _needs_no_braces(tokens[-1]):
+            del tokens[-2]  # x^{2} is x^2
+        elif token not in DECORATION:
+            tokens.append(SYNONYMS.get(token, token))
+    if tokens[-1:] == ["."]:
+        tokens.pop()
+    return tokens
+
+
+class _Upright(str):
+    r"""A token from inside \text{} or the like, where m means metres and is not a variable."""
+
+
+def _needs_no_braces(token: str) -> bool:
+    return len(token) == 1 or not token.isalpha()
+
+
+def _spelling(tokens: Tokens) -> str:
+    """The tokens with no spaces, except between digits: 2 5 is not 25."""
+    text = re.sub(r"(?<![0-9]) | (?![0-9.])", "", " ".join(tokens))
+    is_words = re.fullmatch(r"[a-zA-Z.,']+", text)  # in a formula, R and r are two variables
+    return text.lower() if is_words else text
+
+
+# ---- Reading the tokens ------------------------------------------------------------------------
+
+OPENING = {"(", "[", "{", r"\{", r"\langle", r"\begin"}
+CLOSING = {")", "]", "}", r"\}", r"\rangle", r"\end"}
+# With these, "and" is not "or", and order may matter.
+NOT_IN_A_LIST = {"<", ">", r"\leq", r"\geq", r"\neq", r"\leqslant", r"\geqslant", ";", ":"}
+NAME = re.compile(r"[a-zA-Z](_\w+)?(\^\{-1\})?(\([a-z]\))?|\\[a-z]+")  # x, y_1, f(x) or \theta
+
+
+class _Answer(NamedTuple):
+    value: Fraction | str
+    name: str = ""  # the x of "x = 5"
+    unit: str = ""  # the metres of "5 metres"
+    spelling: str = ""  # of the whole answer
+
+
+def _agree(given: _Answer, gold: _Answer) -> bool:
+    """A name or a unit may be left out, but it may not be another one."""
+    if gold.value == "":
+        return False
+    if given.spelling == gold.spelling:
+        return True
+    if given.name and gold.name and given.name != gold.name:
+        return False
+    measures = {_measure(given.unit), _measure(gold.unit)} - {""}
+    if len(measures) > 1:
+        return False
+    return given.value == gold.value
+
+
+def _read(text: str) -> _Answer:
+    tokens = _tokens(text) if len(text) <= MAX_LENGTH else []
+    spelling = _spelling(tokens)
+    if not NOT_IN_A_LIST.isdisjoint(tokens):
+        return _Answer(spelling, spelling=spelling)
+
+    if tokens[:1] in (["{"], [r"\{"]) and _is_one_group(tokens):  # a set is a list in braces
+        tokens = tokens[1:-1] or tokens
+    items = [item for item in _split(tokens, {",", "and", "or"}) if item]
+    answers = [_read_one(signed) for item in items for signed in _both_signs(item)]
+    names = {answer.name for answer in answers} - {""}
+    units = {answer.unit for answer in answers} - {""}
+
+    if len(answers) == 1:
+        return answers[0]._replace(spelling=spelling)
+    if len(names) <= 1 and len(units) <= 1:
+        values = sorted(str(answer.value) for answer in answers)
+        return _Answer(", ".join(values), "".join(names), "".join(units), spelling)
+    if all(answer.name for answer in answers):  # x = 1, y = 2
+        values = sorted(f"{answer.name}={answer.value}{answer.unit}" for answer in answers)
+        return _Answer(", ".join(values), spelling=spelling)
+    return _Answer(spelling, spelling=spelling)  # 9 hours and 5 minutes
+
+
+def _read_one(tokens: Tokens) -> _Answer:
+    """One value, with its name and its unit set aside."""
+    name = ""
+    sides = _split(tokens, {"=", r"\in"})
+    if len(sides) == 2 and NAME.fullmatch(_spelling(sides[0])):
+        name = "".join(sides[0])
+        tokens = sides[1]
+
+    tokens, unit = _without_unit(tokens)
+    if re.fullmatch(r"\(\w\)", "".join(tokens)):  # a choice, such as (C)
+        tokens = tokens[1:-1]
+    if tokens[:1] in (["("], ["["]) and _is_one_group(tokens):  # a point or an interval
+        parts = _split(tokens[1:-1], {","})
+        inside = ",".join(str(_number_or_spelling(part)) for part in parts)
+        return _Answer(tokens[0] + inside + tokens[-1], name, unit)
+    return _Answer(_number_or_spelling(tokens), name, unit)
+
+
+def _number_or_spelling(tokens: Tokens) -> Fraction | str:
+    sign = -1 if tokens[:1] == ["-"] else 1
+    unsigned = tokens[1:] if tokens[:1] in (["-"], ["+"]) else tokens
+    shape = " ".join("<n>" if NUMBER.fullmatch(token) else token for token in unsigned)
+    numbers = [Fraction(token.replace(",", "")) for token in unsigned if NUMBER.fullmatch(token)]
+
+    if shape == "<n>":
+        return sign * numbers[0]
+    if shape in ("<n> / <n>", r"\frac <n> <n>") and numbers[1] != 0:
+        return sign * numbers[0] / numbers[1]
+    if shape in (r"\frac { - <n> } <n>", r"\frac <n> { - <n> }") and numbers[1] != 0:
+        return -sign * numbers[0] / numbers[1]
+    if shape in ("<n> <n> / <n>", r"<n> \frac <n> <n>"):  # 1 1/2
+        whole, top, bottom = numbers
+        if top < bottom and all(number.denominator == 1 for number in numbers):
+            return sign * (whole + top / bottom)
+    return _spelling(tokens).removeprefix("+")
+
+
+def _split(tokens: Tokens, separators: set[str]) -> list[Tokens]:
+    """Split at the separators that are outside all brackets."""
+    parts: list[Tokens] = [[]]
+    depth = 0
+    for token in tokens:
+        depth += (token in OPENING) - (token in CLOSING)
+        if depth == 0 and token in separators:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
+
+
+def _is_one_group(tokens: Tokens) -> bool:
+    """Whether the first bracket closes at the very end, unlike that of (1, 2) + (3, 4)."""
+    return _split(tokens, CLOSING) == [tokens[:-1], []]
+
+
+def _both_signs(tokens: Tokens) -> list[Tokens]:
+    if tokens.count(r"\pm") != 1:
+        return [tokens]
+    return [[sign if token == r"\pm" else token for token in tokens] for sign in "+-"]
+
+
+# ---- Units -------------------------------------------------------------------------------------
+
+# Each measure, and its other spellings. A plural is found by its singular.
+MEASURES = {
+    "mm": "millimeter millimetre",
+    "cm": "centimeter centimetre",
+    "m": "meter metre",
+    "km": "kilometer kilometre",
+    "in": "inch inches",
+    "ft": "foot feet",
+    "yd": "yard",
+    "mi": "mile",
+    "mg": "milligram",
+    "g": "gram",
+    "kg": "kilogram",
+    "oz": "ounce",
+    "lb": "pound",
+    "ml": "milliliter millilitre",
+    "l": "liter litre",
+    "gal": "gallon",
+    "s": "sec second",
+    "min": "minute",
+    "h": "hr hour",
+    "day": "",
+    "week": "",
+    "month": "",
+    "year": "yr",
+    "dollar": "usd",
+    "cent": "",
+    "deg": "degree",
+    "rad": "radian",
+}
+MEASURE_OF = {word: name for name, words in MEASURES.items() for word in [name, *words.split()]}
+OTHER_UNITS = {"unit", "square", "sq", "cubic", "percent", "mph", "people", "children"}
+LIKE_VARIABLES = {*"msghlLNJWVCF", "mg", "ml", "mL"}  # these are units only inside \text{}
+UNIT_JOINERS = {"per", "a", "an", "each", "of", "old", "s", "h", "/", "-", ".", "^"}
+NUMBER_WORDS = re.compile(rf"(ten|{MAGNITUDES}|lakh|crore|half|halve|third|quarter|\w+th)s")
+
+
+def _without_unit(tokens: Tokens) -> tuple[Tokens, str]:
+    """Split "12 square feet per day" into its quantity and its unit."""
+    if len(tokens) == 2 and tokens[0] == "1" and _is_unit(tokens[1] + "s"):  # 1 apple
+        return tokens[:1], tokens[1]
+
+    start = len(tokens)
+    for i in range(len(tokens) - 1, 0, -1):
+        is_power = tokens[i - 1] == "^" and tokens[i] in ("2", "3")
+        if _is_unit(tokens[i]):
+            start = i
+        elif not (tokens[i] in UNIT_JOINERS or is_power):
+            break
+
+    quantity = tokens[:start]
+    if re.search(r"([0-9}]|\\pi)$", "".join(quantity)):  # only a number has a unit
+        return quantity, " ".join(tokens[start:])
+    return tokens, ""
+
+
+def _is_unit(token: str) -> bool:
+    """A known unit, or a plural such as "apples". Other letters may be variables, as in 2 xy."""
+    if len(token) == 1 or token in LIKE_VARIABLES:
+        return token in LIKE_VARIABLES and isinstance(token, _Upright)
+    word = token.lower()
+    if _measure(word) or word in OTHER_UNITS:
+        return True
+    is_plural = re.fullmatch(r"[a-z]{2,}[^su]s", word) and re.search("[aeiou]", word)
+    return bool(is_plural) and not NUMBER_WORDS.fullmatch(word)
+
+
+def _measure(unit: str) -> str:
+    """The first measure in a unit, under its short name. A count of things has none."""
+    for word in unit.lower().split():
+        singular = word.removesuffix("s") if len(word) > 2 else word
+        if singular in MEASURE_OF or word in MEASURE_OF:
+            return MEASURE_OF.get(singular) or MEASURE_OF[word]
+    return ""

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import importlib
-import importlib.util
 import inspect
 import math
 import os
@@ -19,6 +18,7 @@ from typing import Any
 
 import torch
 
+import common
 from common import Ids, Row, UserError
 from plumbing.messages import blame, require
 
@@ -60,6 +60,15 @@ class RewardFunctions:
         )
         require(all(map(math.isfinite, self.weights)), f"--reward-weights cannot be {self.weights}")
 
+        # What the functions gave to TRL's log_metric and log_extra, on this rank in one step.
+        self._step = 0
+        self._metrics: list[tuple[str, float]] = []
+        self._extras: list[tuple[tuple[str, str], str, Any]] = []
+
+    def uses(self, name: str) -> bool:
+        """Whether the built-in function of this name is among them."""
+        return self._builtin.get(name) in self._functions.values()
+
     def call(
         self,
         rows: Sequence[Row],
@@ -68,6 +77,11 @@ class RewardFunctions:
         step: int,
     ) -> dict[str, list[Score]]:
         """Each function's score for each completion. `rows` has the row of each completion."""
+        if step != self._step:
+            self._step = step
+            self._metrics.clear()
+            self._extras.clear()
+
         scores = {}
         for name, function in self._functions.items():
             # Each function gets lists of its own, so that it may change them.
@@ -84,9 +98,30 @@ class RewardFunctions:
                 scores[name] = _checked(results, len(texts))
         return scores
 
+    def logged(self, step: int) -> tuple[dict[str, float], dict[tuple[str, str], Row]]:
+        """The means of log_metric, and log_extra's columns by prompt and completion.
+
+        All ranks must call this together.
+        """
+        is_current = step == self._step  # this rank may have had no share of the step
+        metrics: dict[str, list[float]] = {}
+        for name, value in common.gather(self._metrics if is_current else []):
+            metrics.setdefault(name, []).append(value)
+        extras: dict[tuple[str, str], Row] = {}
+        for key, column, value in common.gather(self._extras if is_current else []):
+            extras.setdefault(key, {})[column] = value
+        return {name: fmean(values) for name, values in metrics.items()}, extras
+
     def _arguments(
         self, rows: Sequence[Row], texts: Sequence[str], completion_ids: Sequence[Ids], step: int
     ) -> Row:
+        def log_metric(name: str, value: float) -> None:
+            self._metrics.append((name, float(value)))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for row, text, value in zip(rows, texts, values, strict=True):
+                self._extras.append(((str(row["prompt"]), text), column, value))
+
         columns = set().union(*rows)
         arguments: Row = {column: [row.get(column) for row in rows] for column in columns}
         arguments["prompts"] = [row["prompt"] for row in rows]
@@ -96,8 +131,8 @@ class RewardFunctions:
             global_step=max(step - 1, 0),  # TRL counts the steps that have finished
             max_steps=self._config.max_steps,
         )
-        arguments["log_extra"] = lambda column, values: None
-        arguments["log_metric"] = lambda name, value: None
+        arguments["log_extra"] = log_extra
+        arguments["log_metric"] = log_metric
         return arguments
 
 
@@ -148,6 +183,10 @@ def _find(source: str | Function, builtin: dict[str, Function]) -> tuple[str, Fu
 @functools.cache  # like any module, it runs once, unless it has been edited since
 def _import_file(file: Path, source: bytes) -> ModuleType:
     """Import a file, which can then import those beside it, and be found by pickle."""
+    known = sys.modules.get(file.stem)
+    if known and known.__spec__ and known.__spec__.origin == str(file):
+        return known  # an import statement has loaded it already
+
     sys.path.insert(0, str(file.parent))
     importlib.invalidate_caches()
 

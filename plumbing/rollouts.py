@@ -1,27 +1,41 @@
 """Saving and showing what the policy wrote, with the rewards and advantages that it earned."""
 
 import json
-from statistics import fmean
 from typing import Any
 
 import common
 from common import Row
 from plumbing.messages import say
+from plumbing.reward_functions import RewardFunctions
 
 
-def save(run: Any, records: list[Row], config: Any, last_step: int) -> None:
+def save(
+    run: Any,
+    records: list[Row],
+    config: Any,
+    last_step: int,
+    functions: RewardFunctions | None = None,  # to keep what they logged during the step
+) -> None:
     """Write completions/STEP.jsonl, and print one group at the first step and at the last.
 
     There is one record per completion, with "prompt", "completion", "rewards" (by name), "reward"
     and "advantage". The completions of a group are adjacent.
     """
+    if functions is not None:
+        metrics, extras = functions.logged(run.step)
+        run.report(metrics)
+        for record in records:
+            key = (str(record["prompt"]), record["completion"])
+            if key in extras:
+                record["extra"] = extras[key]
     if common.rank() > 0:
         return
     size = config.num_generations
 
     if config.save_completions:
         groups = max(1, config.save_completions // size)
-        lines = [json.dumps(record, ensure_ascii=False) for record in records[: groups * size]]
+        kept = records[: groups * size]
+        lines = [json.dumps(record, ensure_ascii=False, default=str) for record in kept]
         file = run.path / "completions" / f"{run.step}.jsonl"
         file.parent.mkdir(exist_ok=True)
         # Half of a surrogate pair has no UTF-8, so it is written as JSON's escape.
@@ -50,11 +64,9 @@ def _show(group: list[Row], step: int) -> None:
     say("")
 
 
-def _number(value: float | list[float] | None) -> str:
+def _number(value: float | None) -> str:
     if value is None:
         return "none"
-    if isinstance(value, list):  # process supervision has one per line
-        value = fmean(value)
     return f"{value:.2f}"
 
 
