@@ -17,8 +17,8 @@ from common import Row, UserError
 from plumbing.messages import blame, progress, require
 
 _TEXT_KINDS = (".jsonl", ".json", ".csv", ".tsv", ".txt")
-_BLOCK = 2**20  # characters read at a time, where a file is not read by lines
-LONGEST_ROW = 2**28  # characters: a small gzip file can hold a row that no memory does
+_BLOCK = 2**18  # characters read at a time, where a file is not read by lines
+_LONGEST_ROW = 2**28  # characters: a small gzip file can hold a row that no memory does
 _BAR: Row = {"unit_scale": True, "delay": 1, "leave": False}  # only a slow read shows a bar
 _SPACE = re.compile(r"\s*")
 
@@ -53,8 +53,9 @@ def _write(path: Path, lines: Iterable[str]) -> None:
 def read_rows(source: str, columns: Sequence[str], whole: bool = False) -> list[Row]:
     """A file's rows, or the hub's NAME[:CONFIG[:SPLIT]]. A .txt has one a line, unless `whole`."""
     if whole and kind_of(source) == ".txt":
-        text = "".join(stream_text(source))
-        require(text.strip(), f"{source}: it has no rows")
+        with blame(source):
+            text = "".join(stream_text(source))
+            require(text.strip(), "it has no rows")
         return [{"text": text}]
     return list(stream_rows(source, columns))
 
@@ -73,8 +74,8 @@ def stream_rows(source: str, columns: Sequence[str]) -> Iterator[Row]:
 
 def stream_text(source: str) -> Iterator[str]:
     """A text file, in blocks."""
-    with blame(source), _open(str(source)) as file:
-        yield from _blocks(file)
+    with _open(str(source)) as file:
+        yield from iter(lambda: file.read(_BLOCK), "")
 
 
 def kind_of(source: str) -> str:
@@ -130,17 +131,13 @@ def _open(source: str) -> Iterator[TextIO]:
             raise UserError("it does not fit in memory") from None
 
 
-def _blocks(file: TextIO) -> Iterator[str]:
-    return iter(lambda: file.read(_BLOCK), "")
-
-
 def _lines(file: TextIO) -> Iterator[str]:
     for number in count(1):
-        line = file.readline(LONGEST_ROW)
+        line = file.readline(_LONGEST_ROW)
         if not line:
             return
-        if len(line) == LONGEST_ROW:
-            raise UserError(f"line {number} is too long: over {LONGEST_ROW:,} characters")
+        if len(line) == _LONGEST_ROW:
+            raise UserError(f"line {number} is too long: over {_LONGEST_ROW:,} characters")
         yield line
 
 
@@ -195,7 +192,7 @@ def _array_items(file: TextIO) -> Iterator[Any]:
                 text, position = text[position:], 0
                 more = file.read(max(_BLOCK, len(text)))
                 cause = getattr(error, "msg", "the array is not closed")
-                require(more and len(text) < LONGEST_ROW, f"row {number} is not JSON: {cause}")
+                require(more and len(text) < _LONGEST_ROW, f"row {number} is not JSON: {cause}")
                 text += more
         yield item
         position = end + 1

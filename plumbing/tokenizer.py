@@ -114,7 +114,7 @@ class Tokenizer:
             self.closing = self.render(turns).rpartition("\0")[2]
         ends = self._control_ids(self.closing + named["eos_token"])
         self.stop_ids = list(dict.fromkeys([*ends[:1], *ends[-1:], *listed_stop_ids]))
-        self.eos_ids = self._control_ids(named["eos_token"]) + listed_stop_ids
+        self.eos_ids = self._control_ids(named["eos_token"])
 
         bos = self.decode(self.bos, control=True)
         eos = self.decode(self.stop_ids[:1], control=True)
@@ -209,7 +209,7 @@ def byte_tokenizer(alphabet: bytes = bytes(range(256))) -> Tokenizer:
     end = {"id": len(vocab), "content": "<|end|>", "special": True}
     end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    spec = {
+    spec: Row = {
         "version": "1.0",
         "added_tokens": [end],
         "pre_tokenizer": byte_level,
@@ -230,5 +230,5 @@ def with_words(words: Iterable[str]) -> Tokenizer:
 
 def letter_tokenizer(letters: bytes) -> Tokenizer:
     """One token for each of `letters`, and no end token."""
-    spec = byte_tokenizer(letters).spec | {"added_tokens": []}
+    spec: Row = byte_tokenizer(letters).spec | {"added_tokens": []}
     return Tokenizer(spec, {"tokenizer_class": "PreTrainedTokenizerFast"})

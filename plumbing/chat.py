@@ -1,0 +1,226 @@
+"""Turn a record into token ids through the chat template, and find the ids to train on."""
+
+import os
+import re
+from itertools import pairwise
+from typing import Any
+
+from common import Ids, Row, UserError
+from plumbing import turns
+from plumbing.layouts import Record
+from plumbing.report import BadRow, Report
+from plumbing.tokenizer import Tokenizer
+
+_MARK = "\0"  # stands in for a message's text, to see where the template puts it
+
+
+class Chat:
+    """One record, with its text escaped so that only the template writes control tokens."""
+
+    def __init__(self, record: Record, tokenizer: Tokenizer, report: Report, seen: dict) -> None:
+        self.record = record
+        self.tokenizer = tokenizer
+        self.report = report
+        self.seen = seen  # what the template is known to leave out, shared by a file's rows
+        self.variables = self._escape(record.variables)
+        self.messages = self._escape(record.prompt)
+        self._prompt_text: str | None = None
+
+    def prompt(self) -> Ids:
+        """The ids after which the model's reply begins, in SFT, DPO and RL alike."""
+        if self.record.text is not None:
+            return self.tokenizer.bos + self.tokenizer.encode(self.record.text)
+        self._check_rendered(self.messages, trained=[])
+        self._prompt_text = self._render(self.messages, add_generation_prompt=True)
+        return self._encode(self._prompt_text)
+
+    def reply(self, reply: Row) -> Ids:
+        """The ids of a reply to `prompt()`, which is called first, with the token that ends it."""
+        reply = self._escape(reply)
+        if self._prompt_text is None:
+            self.report.note_unused_keys(reply.keys() - {"role", "content"})
+            return self._encode(reply["content"]) + self.tokenizer.stop_ids[:1]
+        messages = [*self.messages, reply]
+        self._check_rendered(messages, trained=[len(self.messages)])
+        return self._encode_turn(self._turn_text(messages, self._prompt_text))
+
+    def sequences(self, max_length: int) -> list[list[Ids]]:
+        """SFT's sequences, each as pieces that are in turn context and reply.
+
+        Each reply follows the text that it would follow when generating. Work stops soon after
+        `max_length`, but nothing is cut here.
+        """
+        reply = self.record.reply
+        messages = self.messages + ([self._escape(reply)] if reply else [])
+        trained = self._trained_turns(messages)
+        if not trained:
+            return []
+        if self.record.text is not None:
+            return [[self.prompt(), self.reply(messages[-1])]]
+
+        self._check_rendered(messages, trained)
+        joined = self._one_sequence(messages, trained, max_length)
+        if joined:
+            return [joined]
+        sequences = []
+        for turn in trained:
+            prompt, text = self._prompt_and_turn(messages[: turn + 1])
+            sequences.append([self._encode(prompt), self._encode_turn(text)])
+            if len(sequences[-1][0]) >= max_length:
+                break
+        return sequences
+
+    def _trained_turns(self, messages: list[Row]) -> list[int]:
+        trained = []
+        for i in range(max(1, self.record.first_trained), len(messages)):
+            if messages[i]["role"] != "assistant" or messages[i].get("weight") == 0:
+                continue
+            if turns.is_empty(messages[i]) or turns.is_empty(messages[i - 1]):
+                self.report.note("with an empty turn, whose exchange is not trained on")
+            else:
+                trained.append(i)
+        return trained
+
+    def _one_sequence(self, messages: list[Row], trained: list[int], limit: int) -> list[Ids]:
+        """The whole chat as one sequence, or nothing if the template rewrites earlier turns."""
+        opening = messages[: trained[0] + 1]
+        texts = list(self._prompt_and_turn(opening))
+        pieces = [self._encode(texts[0]), self._encode_turn(texts[1])]
+        if len(trained) == 1:
+            return pieces
+
+        # Each exchange is rendered after the first one alone, so that time is linear in the turns.
+        start = "".join(texts)
+        length = sum(map(len, pieces))
+        for previous, turn in pairwise(trained):
+            prompt, text = self._prompt_and_turn(opening + messages[previous + 1 : turn + 1])
+            if not prompt.startswith(start):
+                return []
+            texts += [prompt[len(start) :], text]
+            pieces += [self._encode(texts[-2]), self._encode_turn(text)]
+            length += len(pieces[-2]) + len(pieces[-1])
+            if length > limit:
+                break
+        whole = self._render(messages[: turn + 1])
+        return pieces if whole.startswith("".join(texts)) else []
+
+    # ---- What the template writes for one turn -------------------------------------------------
+
+    def _prompt_and_turn(self, messages: list[Row]) -> tuple[str, str]:
+        prompt = self._render(messages[:-1], add_generation_prompt=True)
+        return prompt, self._turn_text(messages, prompt)
+
+    def _turn_text(self, messages: list[Row], prompt: str) -> str:
+        """What follows `prompt` for the last of `messages`, up to the token that ends it."""
+        content = messages[-1]["content"]
+        whole = self._render(messages)
+        header = prompt
+        if not whole.startswith(prompt):  # the prompt may open a <think> that a past turn lacks
+            marked = self._render([*messages[:-1], turns.message("assistant", _MARK)])
+            header = os.path.commonprefix([prompt, marked])
+            if not whole.startswith(header):
+                raise BadRow("a reply that cannot follow the template's prompt (is thinking off?)")
+
+        text = whole[len(header) :]
+        if "</think>" in content and "</think>" not in text:  # the template deleted the reasoning
+            reasoning, tag, _ = content.rpartition("</think>")
+            text = reasoning + tag + text
+        if _opens_reasoning(prompt) and "</think>" not in text:
+            self.report.note("with no reasoning in the reply, though the template opens <think>")
+        return self._until_stop(_without_opened_tag(prompt, text))
+
+    def _until_stop(self, text: str) -> str:
+        """A model does not write what a template puts after the token that ends a turn."""
+        for found in self.tokenizer.control_regex.finditer(text):
+            if self.tokenizer.added[found[0]] in self.tokenizer.stop_ids:
+                return text[: found.end()]
+        stop = self.tokenizer.decode(self.tokenizer.stop_ids[:1], control=True)
+        return text.removesuffix(self.tokenizer.closing) + stop
+
+    def _encode_turn(self, text: str) -> Ids:
+        """The stop token goes in by its id, since it need not be one that text can spell."""
+        stop = self.tokenizer.stop_ids[:1]
+        spelled = self.tokenizer.decode(stop, control=True)
+        if text.endswith(spelled):
+            return self._encode(text.removesuffix(spelled)) + stop
+        return self._encode(text)
+
+    # ---- What the template leaves out ----------------------------------------------------------
+
+    def _check_rendered(self, messages: list[Row], trained: list[int]) -> None:
+        """Templates drop roles and keys that they do not know. Try each kind of message once."""
+        last_user = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+        trained_turns = set(trained)
+        for i, turn in enumerate(messages):
+            is_trained = i in trained_turns
+            kind = (turn["role"], *turn, not turn["content"], i == 0, i > last_user, is_trained)
+            if kind not in self.seen:
+                rendered = messages[: i + 1] if is_trained else messages
+                self.seen[kind] = self._unused_keys(rendered, i)
+            unused = self.seen[kind]
+            if "content" in unused:
+                raise BadRow(f"the role {turn['role']}, which the chat template leaves out there")
+            if "tool_calls" in unused and not turn["content"].strip():
+                raise BadRow("tool_calls or a function_call, which the chat template leaves out")
+            self.report.note_unused_keys(unused)
+
+        if self.variables.get("tools"):
+            if "tools" not in self.seen:
+                self.seen["tools"] = self._render(messages) != self._render(messages, tools=None)
+            if not self.seen["tools"]:
+                self.report.note("with tools, which the chat template does not use")
+
+    def _unused_keys(self, messages: list[Row], index: int) -> list[str]:
+        """The keys of one message that make no difference to the text."""
+        turn = messages[index]
+        changes = {key: {k: turn[k] for k in turn if k != key} for key in turn}
+        del changes["role"], changes["content"]
+        changes.pop("weight", None)
+        if turn["role"] not in ("user", "assistant"):
+            changes["content"] = turn | {"content": turn["content"] + _MARK}
+
+        text = self._render(messages)
+        unused = []
+        for key, changed in changes.items():
+            try:
+                if self._render([*messages[:index], changed, *messages[index + 1 :]]) == text:
+                    unused.append(key)
+            except BadRow:  # the template needs the key
+                continue
+        return unused
+
+    # ---- The tokenizer -------------------------------------------------------------------------
+
+    def _render(self, messages: list[Row], **settings: Any) -> str:
+        try:
+            return self.tokenizer.render(messages, **self.variables | settings)
+        except Exception as error:  # a template is a program, and may fail in any way
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise BadRow(f"an error in the chat template: {cause!s:.200}") from error
+
+    def _encode(self, text: str) -> Ids:
+        return self.tokenizer.encode(text, control=True)
+
+    def _escape(self, value: Any) -> Any:
+        escaped = self.tokenizer.escape(value)
+        if escaped != value:
+            self.report.note_control_tokens()
+        return escaped
+
+
+def encode_trace(tokenizer: Tokenizer, prompt: Ids, completion: str) -> Ids:
+    """The ids that follow `prompt` for a completion of r1.py, whose tags no template may change."""
+    text = _without_opened_tag(tokenizer.decode(prompt[-16:]), completion)
+    return tokenizer.encode_reply(tokenizer.space + text)
+
+
+def _opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def _without_opened_tag(prompt: str, reply: str) -> str:
+    """Where the prompt has opened the reasoning, the reply must not open it again."""
+    if not _opens_reasoning(prompt):
+        return reply
+    newline = "\n?" if prompt.endswith("\n") else ""
+    return re.sub(rf"\A\s*<think>{newline}", "", reply)

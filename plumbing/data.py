@@ -1,0 +1,204 @@
+"""Give each script its rows to train on and its rows to test on."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from common import Ids, Row
+from plumbing import held_out, readers, text
+from plumbing.messages import require, say
+from plumbing.packed import Chunks, Packed
+from plumbing.reader import File, Reader
+from plumbing.text import read_text, read_tokens
+from plumbing.tokenizer import Tokenizer, letter_tokenizer
+
+__all__ = [
+    "hold_out",
+    "read_demonstrations",
+    "read_pairs",
+    "read_problems",
+    "read_reasoning",
+    "read_stages",
+    "read_text",
+    "read_tokens",
+]
+
+
+def read_problems(
+    config: Any, tokenizer: Tokenizer, run: Any = None, needs: str | None = "answer"
+) -> tuple[Sequence[Row], list[Row]]:
+    """Dicts of a row's columns, with "prompt", "prompt_ids" and any "answer"."""
+    reader = readers.Problems(config, tokenizer, run=run)
+    reader.needs = needs
+    train, test = _split(reader, config.eval_data)
+    if not config.eval_data:
+        test = _pick(test, held_out.one_row_each(test.hashes, test.held))
+    return _announce(train, test, config.eval_size)
+
+
+def read_pairs(
+    config: Any, tokenizer: Tokenizer, make: Callable, run: Any = None
+) -> tuple[Sequence[Any], list[Any]]:
+    """Each pair is make(prompt ids, chosen ids, rejected ids, row number)."""
+    eval_data = config.eval_data
+    path = Path(config.data)
+    if path.name == "toy.jsonl" and tokenizer.spec == letter_tokenizer(b"abcdef").spec:
+        # The demo has only four prompts, so it holds out pairs instead.
+        eval_data = eval_data or str(path.with_name("toy_eval.jsonl"))
+    train, test = _split(readers.Pairs(config, tokenizer, make, run), eval_data)
+    return _announce(train, test, config.eval_size)
+
+
+def read_demonstrations(
+    config: Any, tokenizer: Tokenizer, make: Callable, run: Any = None
+) -> tuple[Sequence[list[Any]], list[list[Any]]]:
+    """Each row is a list of make(prompt ids, the ids that follow, which of those are targets)."""
+    train, test = _split(readers.Demonstrations(config, tokenizer, make, run), config.eval_data)
+    _warn_of_unlearned_stop(config, tokenizer)
+    count = len(test.rows)
+    shuffled = _pick(test, Random(0).sample(range(count), count))
+    return _announce(train, shuffled, config.eval_size)
+
+
+def read_stages(
+    sources: dict[str, str | None],
+    config: Any,
+    tokenizer: Tokenizer,
+    make: Callable,
+    run: Any = None,
+) -> tuple[Row, Row]:
+    """By stage, rows of make(prompt ids, replies, labels). None trains on a prompt of any test."""
+    reader = readers.Examples(config, tokenizer, make, run)
+    _announce_released_split(reader)
+    files: dict[str, File] = {}
+    for stage in "sft", "rm", "ppo":
+        source = sources.get(stage)
+        if source:
+            reader.stage = stage
+            files[stage] = reader.read(source, teaches=not files)
+    held = {stage: _pick(file, np.isin(file.hashes, file.held)) for stage, file in files.items()}
+    if config.eval_data:
+        reader.stage = config.stage.replace("all", "ppo")
+        held[reader.stage] = reader.read(config.eval_data)
+
+    rows: Row = {}
+    for stage, file in files.items():
+        rows[stage] = _without(file, list(held.values()), f"{stage} ({sources[stage]})")
+    tests: Row = {stage: file.rows for stage, file in held.items()}
+    pretraining = sources.get("pretrain")
+    if pretraining:
+        chunks = _read_pretraining(pretraining, tokenizer, config.max_length, make)
+        kept = len(chunks) * 9 // 10
+        require(kept, f"{pretraining} has too few tokens for --max-length {config.max_length}")
+        rows["pretrain"], tests["pretrain"] = chunks[:kept], chunks[kept:]
+    return rows, {stage: list(found[: config.eval_size]) for stage, found in tests.items()}
+
+
+def read_reasoning(
+    config: Any, tokenizer: Tokenizer, run: Any, needs_answer: bool, test_general: bool
+) -> tuple[dict[str, list[Row]], list[Row]]:
+    """Each of r1.py's files, less every prompt that is held out, and the rows to test on."""
+    reader = readers.Reasoning(config, tokenizer, run=run)
+    _announce_released_split(reader)
+    tokenizer.adopt_transcript()  # r1.py's prompts are always turns
+    gold = "answer" if needs_answer else None
+    needs = {
+        "data": "completion" if config.stage in ("cold-start", "distill") else gold,
+        "cold_start_data": "completion",
+        "general_data": "completion",
+        "general_prompts": None,
+        "eval_data": gold,
+    }
+    files: dict[str, File] = {}
+    for name in needs:
+        source = getattr(config, name)
+        if source:
+            reader.needs = needs[name]
+            reader.is_general = name.startswith("general")
+            files[name] = reader.read(source, teaches=name in ("data", "cold_start_data"))
+
+    tested = [files["data"]]
+    general = files.get("general_prompts") or files.get("general_data")
+    if general and test_general:
+        tested.append(general)
+    held = [_pick(file, held_out.one_row_each(file.hashes, file.held)) for file in tested]
+    held[0] = files.pop("eval_data", held[0])
+
+    rows: dict[str, list[Row]] = {name: [] for name in needs if name != "eval_data"}
+    for name, file in files.items():
+        rows[name] = list(_without(file, held, f"{name} ({getattr(config, name)})"))
+    rows["general_prompts"] = rows["general_prompts"] or rows["general_data"]
+    return rows, [row for file in held for row in file.rows[: config.eval_size]]
+
+
+def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """The split of rows that are in memory. Of each held-out "prompt", one row is tested on."""
+    hashes = np.array([held_out.hash_of(held_out.key_of(row["prompt"])) for row in rows])
+    held = held_out.lowest(hashes)
+    train = [rows[i] for i in np.flatnonzero(~np.isin(hashes, held)).tolist()]
+    return train, [rows[i] for i in held_out.one_row_each(hashes, held)]
+
+
+def _split(reader: Reader, eval_data: str | None) -> tuple[File, File]:
+    _announce_released_split(reader)
+    source = reader.config.data
+    file = reader.read(source, teaches=True)
+    if eval_data:
+        return file, reader.read(eval_data)
+    is_held = np.isin(file.hashes, file.held)
+    require(not is_held.all(), f"{source}: all its usable prompts are held out, to be tested on")
+    return _pick(file, ~is_held), _pick(file, is_held)
+
+
+def _pick(file: File, which: Any) -> File:
+    return File(file.rows.select(which), file.hashes[which], file.held)
+
+
+def _announce(train: File, test: File, eval_size: int | None) -> tuple[Packed, list[Any]]:
+    test = _pick(test, slice(eval_size))
+    both = np.isin(test.hashes, train.hashes).sum()
+    overlap = f", {both:,} of them with a prompt that is also trained on" if both else ""
+    say(f"{len(train.rows):,} rows to train on, {len(test.rows):,} to test{overlap}")
+    return train.rows, list(test.rows)
+
+
+def _without(file: File, tests: list[File], name: str) -> Packed:
+    """A pipeline's rows, less those whose prompt is in any of its tests."""
+    is_held = np.isin(file.hashes, np.concatenate([test.hashes for test in tests]))
+    require(not is_held.all(), f"{name}: all its prompts are held out, to be tested on")
+    removed = f"{is_held.sum():,} held out, as their prompts are also in a test set"
+    say(f"{name}: {(~is_held).sum():,} rows to train on, and {removed}")
+    return file.rows.select(~is_held)
+
+
+def _read_pretraining(source: str, tokenizer: Tokenizer, length: int, make: Callable) -> Chunks:
+    def build(ids: Ids) -> Any:
+        return make(ids[:1], [ids[1:]], [])
+
+    ids = text.read_ids(source, tokenizer, ending="\n")
+    return Chunks(ids, range(0, len(ids) - 1, length), length, build)
+
+
+def _announce_released_split(reader: Reader) -> None:
+    if reader.released_split:
+        say(
+            "This run began in format 1, and keeps its rule for the held-out rows. Where rows are"
+            " now read differently (system and context columns, tool calls, reasoning), the"
+            " training and test rows change with them."
+        )
+
+
+def _warn_of_unlearned_stop(config: Any, tokenizer: Tokenizer) -> None:
+    """Qwen's base models come with a chat template whose closing token they never learned."""
+    stop = tokenizer.stop_ids[:1]
+    trains_head = config.lora_r == 0 or "lm_head" in config.target_modules
+    if tokenizer.eos_ids and stop != tokenizer.eos_ids and not trains_head:
+        token = tokenizer.decode(stop, control=True)
+        say(
+            f"Warning: the chat template ends replies with {token}, which is not the model's end"
+            " token. If this is a base model, LoRA may not teach it to stop there. Start from the"
+            " Instruct model, use --lora-r 0, or add an untied lm_head to --target-modules."
+        )

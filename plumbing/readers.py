@@ -1,0 +1,307 @@
+"""What each kind of training takes from a record, and which rows it has to skip."""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from common import Ids, Row
+from plumbing import answers, layouts, traces, turns
+from plumbing.chat import encode_trace
+from plumbing.files import is_blank
+from plumbing.layouts import Record
+from plumbing.messages import say
+from plumbing.reader import Entry, File, Reader
+from plumbing.report import BadRow, Unsuitable
+
+
+class Problems(Reader):
+    """grpo.py: a dict of the row's columns, with "prompt", "prompt_ids" and any "answer"."""
+
+    parts = ("prompt", "variables", "answer")
+    needs: str | None = "answer"  # or "steps", or None if only the user's rewards read the row
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.text_answers: list[str] = []
+
+    def read(self, source: str, teaches: bool = False) -> File:
+        self.text_answers = []
+        file = super().read(source, teaches)
+        if self.text_answers:
+            count, first = len(self.text_answers), self.text_answers[:5]
+            say(f"  {count} answers are not read as numbers, and must match as text: {first}")
+        return file
+
+    def encode(self, record: Record) -> Entry:
+        self.require_prompt(record)
+        self._require_gold(record)
+        row = record.row | {"prompt": record.given}
+        if record.answer is not None:
+            row["answer"] = record.answer
+        prompt = self.chat(record).prompt()
+        self._require_room(prompt)
+        return [prompt], row
+
+    def build(self, pieces: list[Ids], other: Row) -> Row:
+        return other | {"prompt_ids": pieces[0]}
+
+    def released_key(self, pieces: list[Ids], other: Row) -> str:
+        return str(other["prompt"])
+
+    def _require_gold(self, record: Record) -> None:
+        if self.needs == "steps":
+            if is_blank(record.row.get("steps")):
+                raise self.no_column("steps", record)
+            record.columns["answer"].append("steps")
+        if self.needs != "answer":
+            return
+
+        if record.answer is None and record.reply:  # a worked reply states its own result
+            stated = traces.stated_result(record.reply["content"])
+            record.answer = stated or None
+            record.columns["answer"] = record.columns["reply"]
+        if record.answer is None:
+            raise self.no_column("answer or solution", record, "--answer-column")
+        value = answers.gold_value(record.answer)
+        if value == "":
+            raise BadRow("an unusable answer", f"unusable answer {record.answer!r:.80}")
+        if isinstance(value, str):
+            self.text_answers.append(value)
+
+    def _require_room(self, prompt: Ids) -> None:
+        room = self.config.max_length - self.config.max_completion_length
+        if len(prompt) > room:
+            flags = "--max-length less --max-completion-length"
+            raise Unsuitable(f"a prompt over {room} tokens ({flags})")
+
+
+class Reasoning(Problems):
+    """r1.py: a dict of the row's columns, with "prompt", "answer", "completion", "is_general"."""
+
+    plain = "none"
+    rounds_up = True
+    is_general = False  # `needs` may also be "completion"
+
+    def options(self) -> layouts.Options:
+        if self.is_general:  # the flags name the columns of the problems
+            return layouts.Options()
+        return replace(super().options(), system="")  # the script adds its own
+
+    def encode(self, record: Record) -> Entry:
+        self.require_prompt(record)
+        self._require_gold(record)
+        completion = self._completion(record)
+        answer = "" if record.answer is None else record.answer
+        row: Row = record.row | {
+            "prompt": traces.question(record.prompt),
+            "answer": str(answer) if turns.is_text(answer) else answer,
+            "completion": completion,
+            "is_general": self.is_general,
+        }
+        self._require_room(self._prompt_ids(row))
+
+        text = row["prompt"] + completion
+        if self.tokenizer.escape(text) != text:
+            self.report.note_control_tokens()
+        for turn in record.prompt:
+            self.report.note_unused_keys(turn.keys() - {"role", "content"})
+        return [], row
+
+    def build(self, pieces: list[Ids], other: Row) -> Row:
+        return other
+
+    def example(self, pieces: list[Ids], other: Row) -> list[Ids]:
+        prompt = self._prompt_ids(other)
+        if self.needs != "completion":
+            return [prompt]
+        return [prompt, encode_trace(self.tokenizer, prompt, other["completion"])]
+
+    def _prompt_ids(self, row: Row) -> Ids:
+        question = [turns.message("user", row["prompt"])]
+        return self.tokenizer.encode_prompt(question, self.config.system_prompt)
+
+    def _completion(self, record: Record) -> str:
+        completion = ""
+        if record.reply:
+            is_solution = record.columns["reply"][0] in layouts.SOLUTIONS
+            completion = traces.trace(record.reply, is_solution)
+        record.columns["variables"] = []  # R1's template has no place for tools
+        if self.needs != "completion":
+            return completion
+
+        completion = traces.well_formed(completion)
+        if not record.reply or not completion:
+            detail = f"no completion, or no worked solution, among {[*record.row]}"
+            raise BadRow("no completion", detail)
+        record.columns["prompt"] += record.columns["reply"]
+        used = {"role", "content", *traces.REASONING_KEYS}
+        self.report.note_unused_keys(record.reply.keys() - used)
+        return completion
+
+
+class Pairs(Reader):
+    """dpo.py and tdpo.py: make(prompt, chosen, rejected, row number)."""
+
+    parts = ("prompt", "variables", "ranking")
+
+    def encode(self, record: Record) -> Entry:
+        if record.fault:
+            raise record.fault
+        if len(record.ranking) < 2:
+            raise self.no_column("chosen and rejected", record)
+        chosen, rejected = record.ranking[0], record.ranking[-1]
+        if chosen == rejected:
+            raise Unsuitable("identical replies")
+        if record.scores[0] == record.scores[-1]:
+            raise Unsuitable("only ties")
+        self.require_prompt(record)
+        if turns.is_empty(chosen) or turns.is_empty(rejected):
+            raise BadRow("an empty reply")
+        if len(record.ranking) > 2:
+            self.report.note("with more than two responses, of which the best and worst are used")
+
+        chat = self.chat(record)
+        prompt = chat.prompt()
+        replies = [chat.reply(chosen), chat.reply(rejected)]
+        if replies[0] == replies[1]:
+            raise Unsuitable("identical replies")
+        limit = self.config.max_length
+        room = max(0, limit - len(prompt))
+        if replies[0][:room] == replies[1][:room]:
+            raise Unsuitable(f"no difference that fits in --max-length {limit}")
+        if max(map(len, replies)) > room:
+            self.report.note(f"cut to --max-length {limit}")
+        return [prompt, replies[0][:room], replies[1][:room]], self.report.number
+
+    def build(self, pieces: list[Ids], other: int) -> Any:
+        return self.make(*pieces, other)
+
+    def released_key(self, pieces: list[Ids], other: int) -> str:
+        return str(tuple(pieces[0]))
+
+
+class Demonstrations(Reader):
+    """lora.py: for each sequence of a row, make(prompt, rest, which of the rest are targets)."""
+
+    plain = "not questions"
+    parts = ("prompt", "variables", "reply")
+
+    def encode(self, record: Record) -> Entry:
+        limit = self.config.max_length
+        whole = self._document(record) or self._replies(record)
+        sequences = [_cut(pieces, limit) for pieces in whole if len(pieces[0]) < limit]
+        if not sequences:
+            raise Unsuitable(f"no room to reply in --max-length {limit}")
+        if sequences != whole:
+            self.report.note(f"cut to --max-length {limit}")
+        all_pieces = [piece for pieces in sequences for piece in pieces]
+        return all_pieces, tuple(map(len, sequences))
+
+    def build(self, pieces: list[Ids], other: tuple[int, ...]) -> list[Any]:
+        """`other` is how many pieces each sequence has."""
+        remaining = iter(pieces)
+        spans = []
+        for count in other:
+            prompt, *later = islice(remaining, count)
+            rest: Ids = []
+            is_target: list[bool] = []
+            for i, piece in enumerate(later):
+                rest += piece
+                is_target += [i % 2 == 0] * len(piece)
+            spans.append(self.make(prompt, rest, is_target))
+        return spans
+
+    def example(self, pieces: list[Ids], other: tuple[int, ...]) -> list[Ids]:
+        return pieces[: other[0]]
+
+    def released_key(self, pieces: list[Ids], other: Any) -> str:
+        return str(pieces[0] if len(pieces[0]) > 1 else pieces[1])
+
+    def _document(self, record: Record) -> list[list[Ids]]:
+        """A row of text, with no other prompt and reply, is trained on whole."""
+        text = record.row.get("text")
+        has_prompt = record.columns["prompt"][:1] != ["text"] or self.config.prompt_column
+        has_reply = record.reply or any(turn["role"] == "assistant" for turn in record.prompt[1:])
+        is_ranking = record.columns["ranking"] and not record.columns["prompt"]
+        if text is None or is_ranking or (has_prompt and has_reply):
+            return []
+        if is_blank(text) or not turns.is_text(text):
+            raise BadRow("an empty text")
+
+        record.text = str(text)
+        record.columns |= {"prompt": ["text"], "reply": [], "variables": []}
+        if self.tokenizer.escape(record.text) != record.text:
+            self.report.note_control_tokens()
+        ids = self.tokenizer.bos + self.tokenizer.encode_reply(record.text)
+        if len(ids) < 2:
+            raise BadRow("no token to predict")
+        return [[ids[:1], ids[1:]]]
+
+    def _replies(self, record: Record) -> list[list[Ids]]:
+        sequences = self.chat(record).sequences(self.config.max_length)
+        if sequences:
+            return sequences
+        if record.prompt and record.reply:
+            self.require_prompt(record)
+            raise BadRow("an empty reply")
+        advice = f"set --prompt-column and --completion-column to two of {[*record.row]}"
+        raise record.fault or BadRow("no prompt or no reply", f"no prompt or no reply: {advice}")
+
+
+def _cut(pieces: list[Ids], limit: int) -> list[Ids]:
+    """The first `limit` ids of a sequence, without any context that then leads to no reply."""
+    kept = []
+    for piece in pieces:
+        if limit <= 0:
+            break
+        kept.append(piece[:limit])
+        limit -= len(piece)
+    return kept[: len(kept) // 2 * 2]
+
+
+class Examples(Reader):
+    """instructgpt.py: make(prompt, replies with the best first, their labels)."""
+
+    plain = "not questions"
+    rounds_up = True
+    stage = "sft"  # or "rm" or "ppo"
+
+    def encode(self, record: Record) -> Entry:
+        labelled = self._labelled_replies(record)
+        self.require_prompt(record)
+        labelled = [(label, reply) for label, reply in labelled if not turns.is_empty(reply)]
+        labels = [label for label, _ in labelled]
+        if self.stage == "sft" and not labels:
+            raise BadRow("an empty reply")
+        if self.stage == "rm" and len(set(labels)) < 2:
+            raise Unsuitable("one response or only ties")
+
+        chat = self.chat(record)
+        prompt = chat.prompt()
+        limit = self.config.max_length
+        room = limit - len(prompt)
+        if room < (self.config.max_completion_length if self.stage == "ppo" else 1):
+            raise Unsuitable(f"no room to reply in --max-length {limit}")
+        replies = [chat.reply(reply) for _, reply in labelled]
+        if any(len(ids) > room for ids in replies):
+            self.report.note(f"cut to --max-length {limit}")
+        return [prompt, *(ids[:room] for ids in replies)], labels
+
+    def build(self, pieces: list[Ids], other: list[float]) -> Any:
+        return self.make(pieces[0], pieces[1:], other)
+
+    def _labelled_replies(self, record: Record) -> list[tuple[float, Row]]:
+        """PPO writes its own replies. SFT takes the first of a ranking, if it has no other."""
+        if self.stage == "ppo":
+            return []
+        is_ranked = record.columns["reply"] == record.columns["ranking"]
+        if self.stage == "sft" and record.reply and not is_ranked:
+            record.columns["prompt"] += record.columns["reply"]
+            return [(0.0, record.reply)]
+        if record.fault:
+            raise record.fault
+        if not record.ranking:
+            names = "responses or chosen" if self.stage == "rm" else "completion or messages"
+            raise self.no_column(names, record)
+        record.columns["prompt"] += record.columns["ranking"]
+        return list(zip(record.scores, record.ranking, strict=True))
