@@ -59,6 +59,10 @@ def read(folder: Path, script: str, extendable: bool) -> Row:
 
 
 def restore(folder: Path, parts: Row, state: Row) -> None:
+    # A script saves its reference only when --model cannot stand in for it.
+    is_lost = "reference" in state["parts"] and "reference" not in parts and state["frozen"]
+    require(not is_lost, "--resume: this run began with train(config, model), and must go on so")
+
     frozen = common.on_first_rank(_frozen_checksums, parts)
     for name, saved in state["parts"].items():
         if name in parts:

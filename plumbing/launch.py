@@ -8,9 +8,10 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NoReturn, get_type_hints
 
 import torch.distributed as dist
 import tyro
@@ -39,11 +40,11 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     try:
         train(_parse(config_type))
     except Stopped as stop:
-        sys.exit(f"Stopped. To go on: {_resume_command(stop.folder)}")
+        _fail(f"Stopped. To go on: {_resume_command(stop.folder)}")
     except KeyboardInterrupt:
         if OutputFolder.outermost:  # a script that was written against release 0.1
-            sys.exit(f"Stopped. To go on: {_resume_command(Path(OutputFolder.outermost))}")
-        sys.exit("Stopped before the run began")
+            _fail(f"Stopped. To go on: {_resume_command(Path(OutputFolder.outermost))}")
+        _fail("Stopped before the run began")
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError)
         cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
@@ -51,9 +52,7 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
         if not is_expected and not advice:
             _tell_torchrun(traceback.format_exc())
             raise
-        message = "\n".join([f"error: {cause}", *advice])
-        _tell_torchrun(message)
-        sys.exit(message)
+        _fail("\n".join([f"error: {cause}", *advice]))
 
     if dist.is_initialized():  # not after a failure, when it could wait for ranks that wait for us
         dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
@@ -116,10 +115,18 @@ def _resume_command(folder: Path) -> str:
     return f"torchrun --nproc-per-node {ranks} {command}"
 
 
+def _fail(message: str) -> NoReturn:
+    _tell_torchrun(message)
+    sys.exit(message)
+
+
 def _tell_torchrun(cause: str) -> None:
     """torchrun ends its own long report with what the first worker to fail left in this file."""
     file = os.environ.get("TORCHELASTIC_ERROR_FILE")
-    if file:
-        details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
+    lost_a_rank = re.search("Connection (closed|reset) by peer", cause)  # which has the real cause
+    if file and not lost_a_rank:
+        # torchrun counts in whole seconds, and must not take a rank that it ended for the first.
+        details = {"py_callstack": cause, "timestamp": str(int(time.time()) - 1)}
         report = {"message": {"message": cause, "extraInfo": details}}
-        Path(file).write_text(json.dumps(report), "utf-8")
+        with suppress(OSError):  # the cause may be a full disk
+            Path(file).write_text(json.dumps(report), "utf-8")

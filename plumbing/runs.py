@@ -158,6 +158,8 @@ class Run:
         if not self.finished:
             self._note(places=settings.places(recorded, self.path))
             common.on_first_rank(durable.write_json, self.path / "settings.json", recorded)
+        if common.rank() == 0:
+            (self.path / "metrics.jsonl").touch()  # so that it can be followed from the start
         if not self._parts:  # a pipeline: the flags alone, since each stage has its own checkpoint
             self.save()
 
@@ -165,7 +167,7 @@ class Run:
         state = checkpoints.read(self.path, self._script, self._extendable)
         changes = []
         if not (self._outer and self._outer.has_checkpoint):  # or that run has checked the flags
-            changes = settings.changes(state, self._facts["config"], self._facts["checksums"])
+            changes = settings.changes(state, self._facts, type(self._config))
         checkpoints.restore(self.path, self._parts, state)
 
         self.resumed = True

@@ -16,14 +16,14 @@ from plumbing.messages import require
 
 # A resume may change these, which leave the objective as it was,
 _FREE = {"output_dir", "resume", "max_steps", "num_train_epochs", "save_steps", "eval_steps"}
-_FREE |= {"micro_batch_size", "generation_batch_size", "save_completions", "reference"}
+_FREE |= {"micro_batch_size", "generation_batch_size", "save_completions"}
 _FREE |= {"device", "dtype", "compile", "fsdp", "gradient_checkpointing"}
 _FREE |= {"predict", "budget", "bootstrap", "drop_highest"}  # a finished sweep can be asked more
 # and these, which the run then reports.
 _REPORTED = {"learning_rate", "sft_learning_rate", "rm_learning_rate"}
 
 # How the flags end that may name a file or a folder.
-_MODELS = ("model", "student", "teacher", "adapter")
+_MODELS = ("model", "student", "teacher", "adapter", "reference")
 _INPUTS = (*_MODELS, "data", "table", "tokenizer", "reward")
 
 
@@ -140,11 +140,14 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def changes(saved: Row, settings: Row, checksums: dict[str, str]) -> list[str]:
+def changes(saved: Row, now: Row, config_type: Any) -> list[str]:
     """What a resume has changed since the checkpoint `saved`. Refuses what it may not change."""
+    settings = now["config"]
+    checksums = now["checksums"]
+    defaults = as_json(config_type())  # for flags that are newer than the run
     found = []
-    for key, old in saved["config"].items():
-        new = settings.get(key, old)
+    for key, new in settings.items():
+        old = saved["config"].get(key, defaults[key])
         began = f"--resume: this run began with {flag(key)} {' '.join(_texts(old)) or old}"
         has_checksums = key in saved["checksums"] and key in checksums
         is_edited = has_checksums and saved["checksums"][key] != checksums[key]
