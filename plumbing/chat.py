@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -22,25 +23,30 @@ class Chat:
         self.tokenizer = tokenizer
         self.report = report
         self.seen = seen  # what the template is known to leave out, shared by a file's rows
-        self.variables = self._escape(record.variables)
-        self.messages = self._escape(record.prompt)
-        self._prompt_text: str | None = None
+        self._prompt_text = ""  # set by prompt(), for reply()
+
+    @cached_property
+    def messages(self) -> list[Row]:
+        return self._escape(self.record.prompt)
+
+    @cached_property
+    def variables(self) -> Row:
+        return self._escape(self.record.variables)
 
     def prompt(self) -> Ids:
         """The ids after which the model's reply begins, in SFT, DPO and RL alike."""
         if self.record.text is not None:
-            return self.tokenizer.bos + self.tokenizer.encode(self.record.text)
+            return self.tokenizer.bos + self._encode(self._escape(self.record.text))
         self._check_rendered(self.messages, trained=[])
         self._prompt_text = self._render(self.messages, add_generation_prompt=True)
         return self._encode(self._prompt_text)
 
     def reply(self, reply: Row) -> Ids:
         """The ids of a reply to `prompt()`, which is called first, with the token that ends it."""
-        reply = self._escape(reply)
-        if self._prompt_text is None:
+        if self.record.text is not None:
             self.report.note_unused_keys(reply.keys() - {"role", "content"})
-            return self._encode(reply["content"]) + self.tokenizer.stop_ids[:1]
-        messages = [*self.messages, reply]
+            return self._encode(self._escape(reply["content"])) + self.tokenizer.stop_ids[:1]
+        messages = [*self.messages, self._escape(reply)]
         self._check_rendered(messages, trained=[len(self.messages)])
         return self._encode_turn(self._turn_text(messages, self._prompt_text))
 
@@ -125,6 +131,8 @@ class Chat:
         if "</think>" in content and "</think>" not in text:  # the template deleted the reasoning
             reasoning, tag, _ = content.rpartition("</think>")
             text = reasoning + tag + text
+        if messages[-1].get("tool_calls") and re.search(r'(arguments|parameters)": "{', text):
+            self.report.note("with a call's arguments in a string, which this template then quotes")
         if _opens_reasoning(prompt) and "</think>" not in text:
             self.report.note("with no reasoning in the reply, though the template opens <think>")
         return self._until_stop(_without_opened_tag(prompt, text))
@@ -153,7 +161,8 @@ class Chat:
         trained_turns = set(trained)
         for i, turn in enumerate(messages):
             is_trained = i in trained_turns
-            kind = (turn["role"], *turn, not turn["content"], i == 0, i > last_user, is_trained)
+            keys = [key for key in turn if turn[key]]
+            kind = (turn["role"], *keys, i == 0, i > last_user, is_trained)
             if kind not in self.seen:
                 rendered = messages[: i + 1] if is_trained else messages
                 self.seen[kind] = self._unused_keys(rendered, i)
@@ -173,9 +182,10 @@ class Chat:
     def _unused_keys(self, messages: list[Row], index: int) -> list[str]:
         """The keys of one message that make no difference to the text."""
         turn = messages[index]
-        changes = {key: {k: turn[k] for k in turn if k != key} for key in turn}
-        del changes["role"], changes["content"]
-        changes.pop("weight", None)
+        changes = {}
+        for key in turn:
+            if turn[key] and key not in ("role", "content", "weight"):
+                changes[key] = {other: turn[other] for other in turn if other != key}
         if turn["role"] not in ("user", "assistant"):
             changes["content"] = turn | {"content": turn["content"] + _MARK}
 

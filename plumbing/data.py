@@ -168,9 +168,10 @@ def _announce(train: File, test: File, eval_size: int | None) -> tuple[Packed, l
 def _without(file: File, tests: list[File], name: str) -> Packed:
     """A pipeline's rows, less those whose prompt is in any of its tests."""
     is_held = np.isin(file.hashes, np.concatenate([test.hashes for test in tests]))
-    require(not is_held.all(), f"{name}: all its prompts are held out, to be tested on")
-    removed = f"{is_held.sum():,} held out, as their prompts are also in a test set"
-    say(f"{name}: {(~is_held).sum():,} rows to train on, and {removed}")
+    everything = "all its prompts are held out, since they overlap with those to be tested on"
+    require(not is_held.all(), f"{name}: {everything}")
+    removed = f"{is_held.sum():,} held out because their prompts are tested on"
+    say(f"{name}: {(~is_held).sum():,} rows to train on, {removed}")
     return file.rows.select(~is_held)
 
 

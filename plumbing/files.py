@@ -85,7 +85,7 @@ def kind_of(source: str) -> str:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None
+    return value is None or value == []
 
 
 @lru_cache(maxsize=1024)  # so that all rows share one copy of each name
@@ -169,9 +169,10 @@ def _parse(file: TextIO, kind: str, columns: Sequence[str]) -> Iterator[Any]:
 def _json_lines(lines: Iterable[str], start: int) -> Iterator[Any]:
     for number, line in enumerate(lines, start):
         if not is_blank(line):
-            with blame(f"line {number}"):
-                row = json.loads(line.strip())
-            yield row
+            try:
+                yield json.loads(line.strip())
+            except json.JSONDecodeError as error:
+                raise UserError(f"line {number} is not JSON: {error.msg}") from error
 
 
 def _array_items(file: TextIO) -> Iterator[Any]:
@@ -192,7 +193,8 @@ def _array_items(file: TextIO) -> Iterator[Any]:
                 text, position = text[position:], 0
                 more = file.read(max(_BLOCK, len(text)))
                 cause = getattr(error, "msg", "the array is not closed")
-                require(more and len(text) < _LONGEST_ROW, f"row {number} is not JSON: {cause}")
+                require(more, f"row {number} is not JSON: {cause}")
+                require(len(text) < _LONGEST_ROW, f"row {number} is too long, or is not JSON")
                 text += more
         yield item
         position = end + 1

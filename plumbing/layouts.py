@@ -83,8 +83,9 @@ def parse(row: Row, options: Options) -> Record:
     record.answer = cell(row, name)
     record.columns["answer"] = [name if name in row else name.partition(".")[0]] if name else []
 
-    if not is_blank(row.get("tools")):
-        record.variables["tools"] = turns.from_json(row["tools"], "a tools column") or None
+    tools = turns.from_json(row.get("tools"), "a tools column")
+    if isinstance(tools, list) and tools:
+        record.variables["tools"] = tools
         record.columns["variables"].append("tools")
     if isinstance(row.get("chat_template_kwargs"), dict):
         kwargs = row["chat_template_kwargs"]
@@ -128,8 +129,8 @@ def _read_prompt_column(record: Record, options: Options) -> None:
 
     contexts = _contexts(row, name, options)
     record.columns["prompt"] += contexts
-    parts = [str(part) for part in [value, *map(row.get, contexts)] if not is_blank(part)]
-    text = "\n\n".join(parts)
+    parts = [str(value), *contexts.values()]
+    text = "\n\n".join(part for part in parts if not is_blank(part))
     record.given = text
     record.prompt = [turns.message("user", text)]
     if turns.is_dialogue(text):
@@ -143,7 +144,9 @@ def _read_prompt_column(record: Record, options: Options) -> None:
 def _prompt_column(row: Row, options: Options) -> str:
     if turns.is_messages(row.get("prompt")):
         return "prompt"
-    taken = (options.completion_column, options.answer_column)
+    taken = [options.completion_column, options.answer_column]
+    if _first(row, CHATS):  # beside a chat, these two are likely copies of it
+        taken += ["text", "input"]
     names = [name for name in PROMPTS if row.get(name) is not None and name not in taken]
     for name in names:
         # Beside an empty prompt, "text" is more likely the whole example than a second prompt.
@@ -154,20 +157,19 @@ def _prompt_column(row: Row, options: Options) -> str:
     return names[0] if names else ""
 
 
-def _contexts(row: Row, name: str, options: Options) -> list[str]:
-    """The columns that go on from the prompt in column `name`, as Alpaca's input does."""
+def _contexts(row: Row, name: str, options: Options) -> dict[str, str]:
+    """The text of each column that goes on from the prompt in `name`, as Alpaca's input does."""
     if name != "instruction" and options.prompt_column:
-        return []
-    contexts = []
-    text = str(cell(row, name))
+        return {}
+    contexts = {}
     for other in "input", "context":
-        value = row.get(other)
-        taken = other in (name, options.completion_column, options.answer_column)
-        if taken or is_blank(value) or not turns.is_text(value):
+        if is_blank(row.get(other)) or other == name or other in options.named_columns:
             continue
-        # A prompt that has been formatted already holds its input.
-        if name == "instruction" or str(value) not in text:
-            contexts.append(other)
+        passages = row[other] if isinstance(row[other], list) else [row[other]]
+        text = "\n\n".join(map(str, passages))
+        is_repeat = name != "instruction" and text in str(row[name])  # in a formatted prompt
+        if all(map(turns.is_text, passages)) and not is_repeat:
+            contexts[other] = text
     return contexts
 
 
@@ -192,17 +194,15 @@ def _add_history_and_system(record: Record, options: Options) -> None:
     if not record.prompt:
         return
     length = len(record.prompt)
-    has_system = record.prompt[0]["role"] == "system"
 
-    if not is_blank(row.get("history")) and length == 1:
+    history = turns.from_json(row.get("history"), "a history")
+    if isinstance(history, list) and history and length == 1:
         record.columns["prompt"].append("history")
-        history = turns.from_history(row["history"])
-        if history:
-            record.prompt = history + record.prompt
-            record.given = record.prompt
-            record.text = None
-            has_system = history[0]["role"] == "system"
+        record.prompt = turns.from_history(history) + record.prompt
+        record.given = record.prompt
+        record.text = None
 
+    has_system = record.prompt[0]["role"] == "system"
     name = _first(row, SYSTEMS)
     system = options.system
     if not has_system and not is_blank(row.get(name)):
@@ -309,8 +309,8 @@ def _read_reply(record: Record, options: Options, has_dialogue: bool) -> None:
     names = [options.completion_column] if options.completion_column else COMPLETIONS
     completion = _first_reply(row, names)
     is_complete = completion and record.columns["prompt"] not in ([], ["text"])
-    if not is_complete and not has_dialogue and not options.prompt_column:
-        _read_chat(record, options)
+    if not is_complete and not options.prompt_column:
+        _read_chat(record, options, has_dialogue)
     if record.reply and not options.completion_column:
         return
 
@@ -319,7 +319,7 @@ def _read_reply(record: Record, options: Options, has_dialogue: bool) -> None:
         spoken = [reply for reply in record.ranking if not turns.is_empty(reply)]
         if spoken and not record.fault:
             record.reply = spoken[0] if "rejected" not in row else record.ranking[0]
-            record.columns["reply"] = record.columns["ranking"]
+            record.columns["reply"] = [n for n in record.columns["ranking"] if n != "rejected"]
             return
         completion = _first_reply(row, SOLUTIONS)
     if completion:
@@ -340,21 +340,26 @@ def _first_reply(row: Row, names: list[str]) -> str:
     return ""
 
 
-def _read_chat(record: Record, options: Options) -> None:
+def _read_chat(record: Record, options: Options, has_dialogue: bool) -> None:
+    """With `has_dialogue`, a ranking has fixed the prompt, and only a chat that agrees is read."""
     name = _first(record.row, CHATS)
-    value: Any = record.row.get(name)
-    if is_blank(value) or value == []:
-        return
+    value = turns.from_json(record.row.get(name), f"a {name} column")
     if turns.is_dialogue(value):
         chat = turns.from_dialogue(value)
+    elif isinstance(value, list) and value:
+        chat = turns.as_messages(value, "assistant")
     else:
-        chat = turns.as_messages(turns.from_json(value, f"a {name} column"), "assistant")
-    if chat[-1]["role"] == "assistant":
-        record.reply = chat.pop()
-        record.columns["reply"] = [name]
+        return
+    reply = chat.pop() if chat[-1]["role"] == "assistant" else None
 
-    if chat != record.prompt:
+    if chat == record.prompt:
+        record.first_trained = 0
+        if options.plain != "all":  # the chat shows that the prompt column is a user's turn
+            record.text = None
+    elif has_dialogue:
+        return
+    else:
         _continue_prompt(record, chat)
-    elif options.plain != "all":  # a prompt column says the same, and the chat shows it is a turn
-        record.text = None
+    record.reply = reply
     record.columns["prompt"].append(name)
+    record.columns["reply"] = [name] if reply else []

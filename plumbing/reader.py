@@ -27,7 +27,6 @@ class Reader:
     """A subclass in readers.py says what one kind of training takes from a record."""
 
     plain: layouts.Plain = "all"  # which strings are plain text, for a model with no template
-    parts: tuple[str, ...] = ("prompt", "variables")  # of a record, that are used
     rounds_up = False  # how the script counted a tenth in runs of format 1
 
     def __init__(self, config: Any, tokenizer: Tokenizer, make: Any = None, run: Any = None):
@@ -40,6 +39,10 @@ class Reader:
         tokenizer.set_template_kwargs(getattr(config, "chat_template_kwargs", None))
         if self.released_split:  # those runs had no clock, and their split hashed any date
             tokenizer.template_kwargs["strftime_now"] = Undefined()
+
+    def parts(self) -> list[str]:
+        """Those of a record that are used. The report lists all other columns as ignored."""
+        raise NotImplementedError
 
     def encode(self, record: Record) -> Entry:
         """Raises Unsuitable for a row to skip."""
@@ -83,7 +86,7 @@ class Reader:
                     rows.append(*entry)
                     kept_hashes.append(prompt_hash)
                     chats += record.text is None
-                    used = [name for part in self.parts for name in record.columns[part]]
+                    used = [name for part in self.parts() for name in record.columns[part]]
                     self.report.note_columns(row, used)
 
         self.report.finish()
@@ -111,7 +114,7 @@ class Reader:
         if record.has_prompt():
             return
         if "guessed prompt" in record.columns:
-            raise BadRow("no common prompt", "most rows lack a prompt: name its column 'prompt'")
+            raise BadRow("no common prompt", "if most rows lack a prompt, name its column prompt")
         if record.prompt:
             raise BadRow("an empty prompt", "the prompt is empty")
         raise self.no_column("prompt or question, or messages", record, "--prompt-column")

@@ -17,7 +17,6 @@ from plumbing.report import BadRow, Unsuitable
 class Problems(Reader):
     """grpo.py: a dict of the row's columns, with "prompt", "prompt_ids" and any "answer"."""
 
-    parts = ("prompt", "variables", "answer")
     needs: str | None = "answer"  # or "steps", or None if only the user's rewards read the row
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -31,6 +30,9 @@ class Problems(Reader):
             count, first = len(self.text_answers), self.text_answers[:5]
             say(f"  {count} answers are not read as numbers, and must match as text: {first}")
         return file
+
+    def parts(self) -> list[str]:
+        return ["prompt", "variables", "answer"]
 
     def encode(self, record: Record) -> Entry:
         self.require_prompt(record)
@@ -87,6 +89,9 @@ class Reasoning(Problems):
             return layouts.Options()
         return replace(super().options(), system="")  # the script adds its own
 
+    def parts(self) -> list[str]:
+        return ["prompt", "reply" if self.needs == "completion" else "answer"]
+
     def encode(self, record: Record) -> Entry:
         self.require_prompt(record)
         self._require_gold(record)
@@ -125,7 +130,6 @@ class Reasoning(Problems):
         if record.reply:
             is_solution = record.columns["reply"][0] in layouts.SOLUTIONS
             completion = traces.trace(record.reply, is_solution)
-        record.columns["variables"] = []  # R1's template has no place for tools
         if self.needs != "completion":
             return completion
 
@@ -133,7 +137,6 @@ class Reasoning(Problems):
         if not record.reply or not completion:
             detail = f"no completion, or no worked solution, among {[*record.row]}"
             raise BadRow("no completion", detail)
-        record.columns["prompt"] += record.columns["reply"]
         used = {"role", "content", *traces.REASONING_KEYS}
         self.report.note_unused_keys(record.reply.keys() - used)
         return completion
@@ -142,7 +145,8 @@ class Reasoning(Problems):
 class Pairs(Reader):
     """dpo.py and tdpo.py: make(prompt, chosen, rejected, row number)."""
 
-    parts = ("prompt", "variables", "ranking")
+    def parts(self) -> list[str]:
+        return ["prompt", "variables", "ranking"]
 
     def encode(self, record: Record) -> Entry:
         if record.fault:
@@ -184,7 +188,9 @@ class Demonstrations(Reader):
     """lora.py: for each sequence of a row, make(prompt, rest, which of the rest are targets)."""
 
     plain = "not questions"
-    parts = ("prompt", "variables", "reply")
+
+    def parts(self) -> list[str]:
+        return ["prompt", "variables", "reply"]
 
     def encode(self, record: Record) -> Entry:
         limit = self.config.max_length
@@ -266,6 +272,10 @@ class Examples(Reader):
     rounds_up = True
     stage = "sft"  # or "rm" or "ppo"
 
+    def parts(self) -> list[str]:
+        replies = {"sft": ["reply"], "rm": ["ranking"], "ppo": []}
+        return ["prompt", "variables", *replies[self.stage]]
+
     def encode(self, record: Record) -> Entry:
         labelled = self._labelled_replies(record)
         self.require_prompt(record)
@@ -294,14 +304,12 @@ class Examples(Reader):
         """PPO writes its own replies. SFT takes the first of a ranking, if it has no other."""
         if self.stage == "ppo":
             return []
-        is_ranked = record.columns["reply"] == record.columns["ranking"]
+        is_ranked = any(record.reply is reply for reply in record.ranking)
         if self.stage == "sft" and record.reply and not is_ranked:
-            record.columns["prompt"] += record.columns["reply"]
             return [(0.0, record.reply)]
         if record.fault:
             raise record.fault
         if not record.ranking:
             names = "responses or chosen" if self.stage == "rm" else "completion or messages"
             raise self.no_column(names, record)
-        record.columns["prompt"] += record.columns["ranking"]
         return list(zip(record.scores, record.ranking, strict=True))

@@ -25,7 +25,6 @@ class BadRow(Unsuitable):
 class Report:
     def __init__(self, source: str) -> None:
         self.source = source
-        self.number = 0  # of the row in hand
         self.total = 0
         self.skipped = 0
         self.bad = 0
@@ -34,17 +33,15 @@ class Report:
         self.ignored: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()
         self.first_rows: dict[str, list[int]] = {}
-        self._noted: set[str] = set()  # about the row in hand
-
-    def start_row(self, number: int) -> None:
-        self.number = number
-        self.total += 1
-        self._noted = set()
+        self.number = 0  # of the row in hand
+        self._notes: list[str] = []  # about the row in hand
 
     @contextmanager
     def row(self, number: int) -> Iterator[None]:
         """Work on a row. If it cannot be used, count it and go on."""
-        self.start_row(number)
+        self.number = number
+        self.total += 1
+        self._notes = []
         try:
             yield
         except Unsuitable as fault:
@@ -54,20 +51,21 @@ class Report:
         except RecursionError:
             self._skip(BadRow("values nested too deeply"))
 
+        for what in dict.fromkeys(self._notes):
+            self.counts[what] += 1
+            if self.counts[what] <= 5:
+                self.first_rows.setdefault(what, []).append(number)
+
     def _skip(self, fault: Unsuitable) -> None:
         self.skipped += 1
-        self.note(f"skipped for {fault.reason}")
+        self._notes = [f"skipped for {fault.reason}"]
         if isinstance(fault, BadRow):
             self.bad += 1
             self.first_fault = self.first_fault or f"row {self.number}: {fault!s:.300}"
 
     def note(self, what: str) -> None:
         """Count the row in hand under `what`, which follows the count: "3 cut to ..."."""
-        if what not in self._noted:
-            self._noted.add(what)
-            self.counts[what] += 1
-            if self.counts[what] <= 5:
-                self.first_rows.setdefault(what, []).append(self.number)
+        self._notes.append(what)
 
     def note_control_tokens(self) -> None:
         self.note(
@@ -89,10 +87,12 @@ class Report:
     def finish(self) -> None:
         """Print the report, or refuse the file."""
         lines = [f"{count:,} {what} ({self._rows(what)})" for what, count in self.counts.items()]
-        skips = "; ".join([line for line in lines if " skipped for " in line][:5])
-        most = f"{self.bad:,} of {self.total:,} rows cannot be used"
-        require(2 * self.bad <= self.total, f"{self.source}, {self.first_fault}. {most}: {skips}")
-        require(self.skipped < self.total, f"{self.source}: all rows skipped: {skips}")
+        skips = [line for line in lines if " skipped for " in line][:5]
+        if 2 * self.bad > self.total:
+            most = f"{self.bad:,} of {self.total:,} rows cannot be used"
+            reasons = f": {'; '.join(skips)}" if len(skips) > 1 else ""
+            raise UserError(f"{self.source}, {self.first_fault}. {most}{reasons}")
+        require(self.skipped < self.total, f"{self.source}: all rows skipped: {'; '.join(skips)}")
 
         ignored = []
         for name, count in self.ignored.items():

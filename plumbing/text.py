@@ -102,11 +102,10 @@ def read_ids(
         ids.extend(after)
 
     if files.kind_of(source) == ".txt":
-        report.start_row(1)
-        with blame(source):
+        with blame(source), report.row(1):
             add(files.stream_text(source))
-            require(len(ids) > len(before) + len(after), "it has no rows")
-        report.note_columns({}, ["text"])
+            require(len(ids) > len(before) + len(after), "it has no text")
+            report.note_columns({}, ["text"])
     else:
         for number, row in enumerate(files.stream_rows(source, ["text"]), 1):
             whole_rows = len(ids)

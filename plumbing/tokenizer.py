@@ -49,6 +49,10 @@ def _any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({choices})")
 
 
+def _broken(token: re.Match[str]) -> str:
+    return BREAK.join(token[0])
+
+
 class Tokenizer:
     """Byte-level BPE, from the contents of tokenizer.json and tokenizer_config.json."""
 
@@ -155,7 +159,7 @@ class Tokenizer:
     def escape(self, value: Any) -> Any:
         """`value`, with every control token that its strings spell broken up by BREAK."""
         if isinstance(value, str):
-            return self.control_regex.sub(lambda found: BREAK.join(found[0]), value)
+            return self.control_regex.sub(_broken, value)
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):

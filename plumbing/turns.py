@@ -69,6 +69,8 @@ def _message(item: Any, default_role: str | None) -> Row:
     if role in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
         calls = from_json(turn["content"], f"a {role} turn")
         calls = calls if isinstance(calls, list) else [calls]
+        if not all(isinstance(call, dict) and "name" in call for call in calls):
+            raise BadRow(f"a {role} turn that is not JSON with a name and arguments")
         turn |= message("assistant", "")
         turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     return turn
@@ -92,8 +94,8 @@ def _content(value: Any) -> str:
 
 
 def from_json(value: Any, what: str) -> Any:
-    """Tables often hold a list or an object as a string."""
-    if not isinstance(value, str):
+    """Tables often hold a list or an object as a string. Other values are left alone."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
         return json.loads(value)
@@ -101,13 +103,12 @@ def from_json(value: Any, what: str) -> Any:
         raise BadRow(f"{what} that is not JSON") from None
 
 
-def from_history(history: Any) -> list[Row]:
+def from_history(history: list[Any]) -> list[Row]:
     """Alpaca's earlier exchanges, each a question and its answer."""
-    history = from_json(history, "a history")
     if is_messages(history):
         return as_messages(history, "assistant")
     turns = []
-    for exchange in history if isinstance(history, list) else [history]:
+    for exchange in history:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadRow("a history that is not a list of [question, answer]")
         turns += as_messages(exchange[0], "user") + as_messages(exchange[1], "assistant")

@@ -48,6 +48,33 @@ def test_parquet_and_data_sets_with_a_config_and_split(tmp_path):
     write_jsonl(folder / "test.jsonl", ROWS[1:])
     assert read(folder) == ROWS[:1]
     assert read(f"{folder}:default:test") == read(f"{folder}::test") == ROWS[1:]
+    write_jsonl(folder / "train.jsonl", ROWS * 3)
+    assert read(f"{folder}::train[:3]") == (ROWS * 3)[:3]
+
+
+@pytest.mark.parametrize("block", [1, 7, 1000])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_read_in_blocks(tmp_path, monkeypatch, block, indent):
+    monkeypatch.setattr(files, "_BLOCK", block)
+    rows = [*ROWS, {"prompt": "], [", "answer": [1.5, {"a": None}]}] * 3
+    (tmp_path / "a.json").write_text("\n " + json.dumps(rows, indent=indent) + "\n")
+    assert read(tmp_path / "a.json") == rows
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", ""), ("a.csv", ""), ("a.json", "[")])
+def test_a_row_too_large_to_hold_is_refused_before_it_is_read(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(files, "_LONGEST_ROW", 1000)
+    monkeypatch.setattr(files, "_BLOCK", 100)
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(f'{start}{{"a": "'.encode() + b"a" * 10**6))
+    with pytest.raises(common.UserError, match=f"{name}.gz: (line|row) 1 is too long"):
+        read(tmp_path / f"{name}.gz")
+
+
+def test_written_rows_are_readable_text_and_come_back(tmp_path):
+    rows = [*ROWS, {"prompt": "half a pair: \ud83d"}]
+    files.write_rows(rows, tmp_path / "new" / "a.jsonl")
+    assert read(tmp_path / "new" / "a.jsonl") == rows
+    assert "é中" in (tmp_path / "new" / "a.jsonl").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -57,6 +84,8 @@ def test_parquet_and_data_sets_with_a_config_and_split(tmp_path):
         ("a.jsonl", b"", "no rows"),
         ("a.csv", b"", "no rows"),
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n', "line 3"),
+        ("a.json", b'[{"prompt": "a"}, {"prompt": "b"}', "row 2 is not JSON"),
+        ("a.json", b'[{"prompt": "a"}] [{"prompt": "b"}]', "unexpected text after row 1"),
         ("a.json", b"[1, 2]", "not an object"),
         ("a.json", b"[" * 100_000, "recursion"),
         ("a.csv", "prompt\né".encode("latin-1"), "save it as UTF-8"),

@@ -6,11 +6,13 @@ import random
 import pytest
 import transformers
 from helpers import ROOT
+from reading import read_one
 from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
 import common
-import lora
+from plumbing import pretrained
+from plumbing import tokenizer as tokenizing
 
 TEXT = (ROOT / "grpo.py").read_text("utf-8") + "I'LL 1234567 é中 \r\n\r\n" * 50
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
@@ -47,7 +49,7 @@ def reference(family, alphabet=None):
 
 def ours(theirs, stop_ids=(), **settings):
     settings = {"eos_token": "<|endoftext|>"} | settings
-    return common.Tokenizer(json.loads(theirs.to_str()), settings, stop_ids)
+    return tokenizing.Tokenizer(json.loads(theirs.to_str()), settings, stop_ids)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "smollm2", "llama3", "qwen"])
@@ -81,17 +83,17 @@ def test_a_byte_that_the_vocabulary_lacks_is_dropped():
     assert mine.decode(mine.encode("a\x04b")) == "ab"
 
 
-def test_no_token_straddles_a_prompt_and_its_reply():
+def test_no_token_straddles_a_prompt_and_its_reply(tmp_path):
     theirs = reference("gpt2")
     prompt, reply = theirs.encode("from ").ids, theirs.encode("the").ids
     assert prompt + reply != theirs.encode("from the").ids
     mine, row = ours(theirs), {"prompt": "from ", "completion": "the"}
-    [span] = lora.encode_row(row, mine, ["prompt"], ["completion"])
-    assert (span.prompt, span.rest) == (prompt, reply + [mine.added["<|endoftext|>"]])
+    [span] = read_one("lora", row, tmp_path, mine)
+    assert span[:2] == (prompt, reply + [mine.added["<|endoftext|>"]])
 
 
 def test_too_long_a_run_of_whitespace_is_refused():
-    tokenizer = common.byte_tokenizer()
+    tokenizer = tokenizing.byte_tokenizer()
     assert len(tokenizer.encode(" " * 500_000 + "a")) == 500_001
     with pytest.raises(common.UserError, match="could not be tokenized"):
         tokenizer.encode(" " * 2_000_000 + "a")
@@ -130,7 +132,7 @@ def test_bos_appears_once_or_not_at_all():
 
 
 def test_messages_without_a_template_become_a_transcript():
-    mine = common.byte_tokenizer()
+    mine = tokenizing.byte_tokenizer()
     ids = mine.encode_prompt([{"role": "user", "content": "hi"}], "Be brief.")
     assert mine.decode(ids) == "System: Be brief.\n\nUser: hi\n\nAssistant:"
 
@@ -138,9 +140,11 @@ def test_messages_without_a_template_become_a_transcript():
 def test_replies_stop_where_the_template_ends_them_and_the_checkpoint_says_so(tmp_path):
     mine = ours(reference("qwen"), stop_ids=[5], chat_template=CHATML)
     assert mine.stop_ids == [mine.added["<|im_end|>"], mine.added["<|endoftext|>"], 5]
-    common.save(common.Transformer(common.ModelConfig(mine.vocab_size, 8, 8, 1, 1)), mine, tmp_path)
+    pretrained.save(
+        common.Transformer(common.ModelConfig(mine.vocab_size, 8, 8, 1, 1)), mine, tmp_path
+    )
     assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == mine.stop_ids
-    assert common.load(str(tmp_path))[1].stop_ids == mine.stop_ids
+    assert pretrained.load(str(tmp_path))[1].stop_ids == mine.stop_ids
 
 
 def test_a_template_cannot_reach_python():
@@ -149,8 +153,8 @@ def test_a_template_cannot_reach_python():
 
 
 def test_the_byte_tokenizer_opens_in_transformers(tmp_path):
-    mine = common.byte_tokenizer()
-    common.save(common.Transformer(common.ModelConfig(257, 8, 8, 1, 1)), mine, tmp_path)
+    mine = tokenizing.byte_tokenizer()
+    pretrained.save(common.Transformer(common.ModelConfig(257, 8, 8, 1, 1)), mine, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert theirs.encode("é中 1\n") == mine.encode("é中 1\n") == list("é中 1\n".encode())
     assert [theirs.eos_token_id] == mine.stop_ids
@@ -162,3 +166,42 @@ def test_other_kinds_of_tokenizer_are_refused(model):
     theirs.pre_tokenizer = pre.Metaspace()
     with pytest.raises(common.UserError, match="not byte-level BPE"):
         ours(theirs)
+
+
+def test_a_token_listed_only_in_the_settings_has_its_id(tmp_path):
+    plain = tokenizing.byte_tokenizer()
+    listed = {"257": {"content": "<tool>", "special": False}}
+    listed["258"] = {"content": "<|turn|>", "special": True}
+    mine = tokenizing.Tokenizer(plain.spec, plain.settings | {"added_tokens_decoder": listed})
+    pretrained.save(common.Transformer(common.ModelConfig(259, 8, 8, 1, 1)), mine, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert mine.encode("a<tool><|turn|>", control=True) == theirs.encode("a<tool><|turn|>")
+    assert mine.encode("a<tool>") == [97, 257] and 258 not in mine.encode("<|turn|>")
+
+
+def test_think_and_answer_tags_survive_as_special_tokens():
+    theirs = reference("qwen")
+    theirs.add_special_tokens(["<think>", "</think>", "<answer>", "</answer>"])
+    mine, reply = ours(theirs), "<think>5</think><answer>6</answer>"
+    ids = theirs.encode(reply + "<|endoftext|>").ids
+    assert mine.encode_reply(reply) == ids and mine.decode(ids) == reply
+
+
+def test_settings_that_we_do_not_use_are_saved_again(tmp_path):
+    model = common.Transformer(common.ModelConfig(257, 8, 8, 1, 1))
+    pretrained.save(model, tokenizing.byte_tokenizer(), tmp_path / "base")
+    unused = {
+        "config.json": {"attention_dropout": 0.1, "pad_token_id": 3},
+        "generation_config.json": {"do_sample": True, "top_k": 20, "repetition_penalty": 1.1},
+        "tokenizer_config.json": {"model_max_length": 77, "padding_side": "left"},
+    }
+    for name, settings in unused.items():
+        file = tmp_path / "base" / name
+        file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    legacy = {"pad_token": {"content": "<|end|>"}}
+    (tmp_path / "base" / "special_tokens_map.json").write_text(json.dumps(legacy))
+
+    pretrained.save(*pretrained.load(str(tmp_path / "base")), tmp_path / "saved")
+    for name, settings in unused.items():
+        assert json.loads((tmp_path / "saved" / name).read_text()).items() >= settings.items()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "saved").pad_token_id == 256
