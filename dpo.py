@@ -4,33 +4,26 @@ RLHF fits a reward model to preferences, and then maximises that reward by reinf
 But the best policy for a reward has a closed form, so a policy implies a reward. DPO fits that
 implicit reward to the preferences: one classification loss, with no reward model and no sampling.
 
-    torchrun dpo.py         # offline: a task so small that the best policy is known exactly
+    torchrun dpo.py         # the demo: a task so small that the best policy is known exactly
     torchrun --nproc-per-node 8 dpo.py --model Qwen/Qwen2.5-1.5B --data Anthropic/hh-rlhf
 
     Eqs. 1-7    the derivation, and the loss        dpo_loss
-    Eq. 4       the best policy, on the toy task    best_reward
-    Sec. 4      a reference, if there is no SFT     sft                 --sft-steps
-    Sec. 4      the loop                            train
+    Sec. 4      the loop                            train, backward
+    Sec. 4      a reference, if there is no SFT     fine_tune           --sft-steps
+    Eq. 4       the best policy, in the demo        best_reward
 
 Where we differ from the paper: Adam replaces RMSprop, and the gradient's norm is clipped to 1.
 
 The first loss is ln 2. Only the margin is trained, so the chosen replies' log-probability often
 falls, and the rejected replies' falls further.
 
-Shapes: B pairs, T tokens, D width, V vocabulary.
+Shapes: B pairs, T tokens per reply, N tokens in all, D width, V vocabulary.
 """
 
-import copy
-import json
 import math
 import os
-import re
-import string
-import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 from random import Random
@@ -40,19 +33,23 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import fully_shard
-from tqdm import trange
 
 import common
-from common import Ids, Row, Tokenizer, Transformer, blame, require, say
+from common import Ids, Row, Transformer
+from plumbing import data, devices, files, flags, pretrained
+from plumbing.launch import launch
+from plumbing.messages import progress, require, say_samples
+from plumbing.runs import Run
+from plumbing.sharding import keep_whole
+from plumbing.tokenizer import Tokenizer, letter_tokenizer
 
 
 @dataclass
 class Config:
     """Train a language model with DPO. Flags left at None are chosen to suit the model."""
 
-    model: str | None = None  # hub id or folder; None makes a tiny model for the toy task
+    model: str | None = None  # hub id or folder; None runs the demo
     data: str | None = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]]: chosen and rejected
     eval_data: str | None = None  # None holds out a tenth of --data's prompts
 
@@ -60,10 +57,10 @@ class Config:
     sft_steps: int = 0  # first fit the chosen replies, and take that model as the reference
     sft_learning_rate: float = 2e-5  # for those steps
 
-    max_steps: int | None = None  # 0 only evaluates; a GPU's default is one epoch
-    learning_rate: float | None = None  # constant after the warm-up (paper: 1e-6)
+    max_steps: int | None = None  # 0 only evaluates, after any --sft-steps; a GPU's is one epoch
+    learning_rate: float | None = None  # its peak, at the end of the warm-up (paper: 1e-6)
     warmup_steps: int | None = None  # steps over which the learning rate rises (paper: 150)
-    batch_size: int | None = None  # pairs a step, over all ranks (paper: 64)
+    batch_size: int | None = None  # pairs per step, over all ranks (paper: 64)
     micro_batch_size: int | None = None  # pairs in one forward pass
     max_length: int | None = None  # tokens of a prompt and one reply; the reply's end is cut
     eval_size: int | None = None  # most held-out pairs to evaluate; 0 skips evaluation
@@ -73,12 +70,18 @@ class Config:
 
     output_dir: str | None = None  # None makes a new folder under runs/
     resume: bool = False  # continue the run in --output-dir
-    seed: int = 0  # decides the order of the pairs, the samples, and the toy
+    seed: int = 0  # decides the order of the pairs, the samples, and the demo's model
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
     dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; weights stay fp32
     gradient_checkpointing: bool = False  # recompute activations: less memory, more time
     compile: bool = False  # torch.compile
     fsdp: bool = False  # shard both models and the optimizer over the ranks, by FSDP2
+
+    reference: str | None = None  # hub id or folder; None is the policy as it starts
+    num_train_epochs: float | None = None  # in place of --max-steps
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
+    weight_decay: float = 0.0  # AdamW's, on every weight that is trained
+    chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -93,11 +96,11 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_steps": (40, 0, 0),
     "dtype": ("float32", "float32", "bfloat16"),
 }
-UNSHARDED = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)  # as checkpoints are
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
 # yw is the chosen reply, and yl the rejected. Everything is given the prompt x.
+#
 # Eqs. 1, 2  Preferences follow Bradley-Terry, p(yw > yl) = sigmoid(r(yw) - r(yl)), and RLHF fits
 #            a reward model r to them by maximum likelihood.
 # Eq. 3      It then looks for the policy that maximises E r(y) - beta KL(pi || pi_ref).
@@ -131,173 +134,344 @@ def dpo_loss(
     return loss, {key: values.detach().mean() for key, values in metrics.items()}
 
 
-# ---- Scoring pairs -----------------------------------------------------------------------------
+# ---- The loop ----------------------------------------------------------------------------------
 
 
 class Pair(NamedTuple):
     prompt: Ids
     chosen: Ids
     rejected: Ids
-    row: int = 0  # in its file
+    row: int = 0  # its place in its file
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
+    check(config)
+    device = devices.pick_device(config.device)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+
+    with Run(config, "dpo") as run:  # the output folder: log, checkpoints and results
+        if config.model is None:
+            run.prepare(make_toy, config.seed)
+            config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
+        policy, tokenizer = pretrained.load(config.model)
+        policy = model or policy
+        config = flags.fill_defaults(config, DEFAULTS, policy, device)
+        pairs, held_out = data.read_pairs(config, tokenizer, Pair, run)
+        config = flags.count_steps(config, len(pairs))
+
+        policy = devices.place(policy, device, config)
+        if config.sft_steps and not run.has_checkpoint:
+            fine_tune(run, policy, pairs, config)
+        reference = make_reference(policy, tokenizer, config)
+        if config.fsdp:
+            shard(policy, common.world_size())
+            shard(reference, common.world_size())
+        optimizer = make_optimizer(policy, config.learning_rate, config.weight_decay)
+        known: dict = {}  # the reference's log-probabilities of the pairs so far
+
+        run.track(  # what a checkpoint holds, and --resume restores
+            config,
+            policy=policy,
+            optimizer=optimizer,
+            reference=reference if config.sft_steps or model else None,  # else it loads again
+            known=known,
+        )
+        if not run.resumed:
+            run.before = evaluate(policy, reference, tokenizer, held_out, config)
+
+        for step in run.steps(config.max_steps, show=["loss", "rewards/margins"]):
+            batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+            if config.fsdp:
+                batch = in_equal_shares(batch)
+            metrics = backward(policy, reference, batch, known, config)
+
+            learning_rate = config.learning_rate * schedule(step, config)
+            optimizer.param_groups[0]["lr"] = learning_rate
+            grad_norm = optimizer_step(optimizer)
+
+            run.report(metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate})
+            if run.evaluation_is_due():
+                figures = evaluate(policy, reference, tokenizer, held_out, config, step)
+                run.report_evaluation(figures)
+
+        after = run.before
+        if run.history:
+            after = evaluate(policy, reference, tokenizer, held_out, config, len(run.history))
+        run.save_model(policy, tokenizer)
+        run.plot(CURVES)
+        return run.finish(run.before, after)
+
+
+def check(config: Config) -> None:
+    flags.check(config, may_be_zero={"sft_steps"})
+    require((config.model is None) == (config.data is None), "--model and --data go together")
+    require(not (config.reference and config.sft_steps), "choose --reference or --sft-steps")
+
+
+def make_reference(policy: Transformer, tokenizer: Tokenizer, config: Config) -> Transformer:
+    """pi_ref is a frozen copy of the policy as it starts, unless --reference names another."""
+    if config.reference:
+        reference, theirs = pretrained.load(config.reference)
+        require(theirs.bytes == tokenizer.bytes, "--reference and --model differ in tokenizer")
+    else:
+        reference = common.copy_of(policy)
+    return devices.place(reference.requires_grad_(False), policy.device, config)
+
+
+# ---- One step ----------------------------------------------------------------------------------
+
+
+def backward(
+    policy: Transformer,
+    reference: Transformer,
+    batch: list[Pair],
+    known: dict,
+    config: Config,
+) -> Row:
+    """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
+    keep_whole(policy, False)  # with --fsdp, evaluation has gathered the shards
+    keep_whole(reference, False)
+    score_new_pairs(reference, batch, known, config)
+
+    parts = []
+    for micro in common.my_chunks(batch, config.micro_batch_size):
+        logps = pair_logps(policy, micro)  # (2, B)
+        ref_logps = logps.new_tensor([known[key_of(pair)] for pair in micro]).T  # (2, B)
+        loss, metrics = pair_loss(logps, ref_logps, config)
+
+        # Weighed by its share, each micro-batch's mean adds up to the whole batch's.
+        share = len(micro) / len(batch)
+        (share * loss).backward()
+        parts.append({key: share * value for key, value in metrics.items()})
+    return common.add_up(parts)
 
 
 def both_sides(pairs: Sequence[Pair]) -> tuple[list[Ids], list[Ids]]:
     """2B prompts and replies, the chosen first. `common` computes a repeated prompt only once."""
-    prompts, chosen, rejected, _ = zip(*pairs, strict=True)
-    return [*prompts, *prompts], [*chosen, *rejected]
+    prompts = [pair.prompt for pair in pairs]
+    chosen = [pair.chosen for pair in pairs]
+    rejected = [pair.rejected for pair in pairs]
+    return prompts + prompts, chosen + rejected
 
 
 def pair_logps(model: Transformer, pairs: Sequence[Pair]) -> Tensor:
     """log pi(reply | prompt) of the chosen and of the rejected replies, (2, B)."""
-    return common.completion_logps(model, *both_sides(pairs))[0].sum(1).view(2, -1)
-
-
-@torch.no_grad()
-def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
-    """For evaluation: each reply's log(pi / pi_ref), sequential KL and log pi, (3, 2, B).
-
-    That KL is the sum, over the reply's positions, of KL(pi_ref || pi) for the next token.
-    """
-    prompts, replies = both_sides(pairs)
-    targets, tails = common.pad(replies, -1).to(policy.device), [ids[:-1] for ids in replies]
-    ref_states, states = (common.completion_states(m, prompts, tails) for m in (reference, policy))
-    mask, tokens = targets >= 0, []
-    chunks = zip(*(x[mask].split(256) for x in (states, ref_states, targets)), strict=True)
-    for own, ref, ids in chunks:
-        log_p, ref_log_p = policy.logits(own).log_softmax(-1), reference.logits(ref).log_softmax(-1)
-        logps, ref_logps = (x[range(len(ids)), ids] for x in (log_p, ref_log_p))
-        kl = (ref_log_p.exp() * (ref_log_p - log_p)).sum(-1)
-        tokens.append(torch.stack([logps - ref_logps, kl, logps], dim=1))
-    by_reply = torch.cat(tokens).split(mask.sum(1).tolist())
-    return torch.stack([reply.sum(0) for reply in by_reply], dim=1).view(3, 2, -1)
+    logps, _ = common.completion_logps(model, *both_sides(pairs))  # (2B, T), 0 on padding
+    return logps.sum(1).view(2, -1)
 
 
 def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor, Row]:
+    """The loss, and all that is logged. Each input is (2, B): the chosen, and the rejected."""
     loss, metrics = dpo_loss(*logps, *ref_logps, beta=config.beta)
     metrics["logps/chosen"], metrics["logps/rejected"] = logps.detach().mean(1)
     return loss, {"loss": loss.detach()} | metrics
 
 
-# ---- Data --------------------------------------------------------------------------------------
-
-PROMPTS = ["prompt", "conversations", "question", "query", "instruction", "input"]
-ROLES = {"human": "user", "gpt": "assistant"}
-
-
-def as_turns(value: Any, role: str) -> list[Row]:
-    """A string, a message or a list of messages (ShareGPT's too), as role/content messages."""
-    turns = []
-    for turn in (value or [""]) if isinstance(value, list) else [value]:
-        if not isinstance(turn, dict):
-            turn = {"role": role, "content": "" if turn is None else str(turn)}
-        speaker, text = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
-        require(speaker and isinstance(text, str), f"{turn} is not a message of text")
-        turns.append({"role": ROLES.get(speaker, speaker), "content": text})
-    return turns
+def score_new_pairs(reference: Transformer, batch: list[Pair], known: dict, config: Config) -> None:
+    """The reference is frozen, so it runs on a pair once, and later epochs find it `known`."""
+    new = batch  # a sharded model needs every rank to run it equally often
+    if not config.fsdp:
+        new = [pair for pair in batch if key_of(pair) not in known]
+    mine = []
+    for micro in common.my_chunks(new, config.micro_batch_size):
+        mine += pair_logps(reference, micro).T.tolist()
+    for pair, logps in zip(new, common.gather(mine), strict=True):
+        known[key_of(pair)] = logps
 
 
-def common_start(chosen: str, rejected: str) -> str:
-    """What two texts share, up to hh-rlhf's last "Assistant:", or else up to a word's end."""
-    start = os.path.commonprefix([chosen, rejected])
-    turns, marker, _ = start.rpartition("\n\nAssistant:")
-    return turns + marker if marker else start.rstrip(string.ascii_letters + string.digits).rstrip()
+def key_of(pair: Pair) -> int:
+    return hash((tuple(pair.prompt), tuple(pair.chosen), tuple(pair.rejected)))
 
 
-def split_row(row: Row, tokenizer: Tokenizer) -> tuple[Ids, str, str]:
-    """A row in any layout, as its prompt's ids (none if it has no prompt) and its two replies."""
-    require(row.keys() >= {"chosen", "rejected"}, f"no columns chosen and rejected among {[*row]}")
-    *earlier, last = as_turns(row["chosen"], "assistant")
-    *others, other = as_turns(row["rejected"], "assistant")
-    require(last["role"] == other["role"] == "assistant", "a side ends in no assistant's turn")
-    chosen, rejected = last["content"], other["content"]
-    prompt = next((row[name] for name in PROMPTS if row.get(name)), "")
-    if prompt == row.get("instruction") and row.get("input"):  # Alpaca's prompt has two parts
-        prompt = f"{prompt}\n\n{row['input']}"
-
-    if earlier != others:  # the sides part before their last turn
-        return [], chosen, rejected
-    if earlier:  # they go on from the prompt, or repeat it
-        opening = as_turns(prompt, "user") if prompt else []
-        goes_on = earlier[0]["role"] == "assistant" or (opening and opening[-1]["role"] == "system")
-        prompt = opening + earlier if goes_on else earlier
-    elif not row.keys() & PROMPTS:  # whole texts, which begin with the prompt
-        start = common_start(chosen, rejected)
-        chosen, rejected = chosen[len(start) :], rejected[len(start) :]
-        lead, *parts = re.split(r"\n\n(Human|Assistant): ?", start)
-        if lead or not parts or not tokenizer.template:
-            return (tokenizer.bos + tokenizer.encode(start) if start else []), chosen, rejected
-        said = zip(parts[:-2:2], parts[1::2], strict=False)  # a chat model gets hh-rlhf as turns
-        prompt = [{"from": speaker.lower(), "value": text} for speaker, text in said]
-        chosen, rejected = chosen.lstrip(), rejected.lstrip()
-
-    if not prompt:
-        return [], chosen, rejected
-    if not isinstance(prompt, str):
-        prompt = as_turns(prompt, "user")
-        if not tokenizer.template:  # the prompt then ends in "Assistant:"
-            chosen, rejected = " " + chosen, " " + rejected
-    return tokenizer.encode_prompt(prompt, row.get("system") or ""), chosen, rejected
+def schedule(step: int, config: Config) -> float:
+    """The learning rate's share of its peak: it rises through the warm-up, and then may fall."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (config.max_steps - config.warmup_steps)
+    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return shapes[config.lr_scheduler_type]
 
 
-def read_pairs(source: str, tokenizer: Tokenizer, max_length: int) -> list[Pair]:
-    """Replies are encoded apart from their prompt, so that no token straddles the two."""
-    rows = common.read_rows(source, [*PROMPTS, "chosen", "rejected"])
-    pairs, counts = [], Counter[str]()
-    for number, row in enumerate(rows, 1):
-        with blame(f"{source}, row {number}"):
-            prompt, *texts = split_row(row, tokenizer)
-        replies = [tokenizer.encode(text) + tokenizer.stop_ids[:1] for text in texts]
-        room = max(0, max_length - len(prompt))
-        if replies[0] == replies[1]:
-            counts["skipped for identical replies"] += 1
-        elif not prompt:
-            counts["skipped for no common prompt"] += 1
-        elif not all(text.strip() for text in texts):
-            counts["skipped for an empty reply"] += 1
-        elif replies[0][:room] == replies[1][:room]:
-            counts[f"skipped as no difference fits in --max-length {max_length}"] += 1
-        else:
-            counts[f"cut to --max-length {max_length}"] += max(map(len, replies)) > room
-            pairs.append(Pair(prompt, replies[0][:room], replies[1][:room], number))
-    report = "".join(f"; {count} {what}" for what, count in counts.items() if count)
-    require(pairs, f"{source}: no pair is left of {len(rows)}{report}")
-    lost = counts["skipped for no common prompt"]
-    require(lost < len(pairs) or lost < 10, f"{source}: most rows lack a prompt; name it 'prompt'")
-    say(f"{source}: {len(pairs)} pairs from {len(rows)} rows{report}")
-    return pairs
+def make_optimizer(
+    model: nn.Module, learning_rate: float, weight_decay: float = 0
+) -> torch.optim.Optimizer:
+    weights = [p for p in model.parameters() if p.requires_grad]
+    return torch.optim.AdamW(
+        weights, learning_rate, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True
+    )
 
 
-def read_data(config: Config, tokenizer: Tokenizer, folder: Path) -> tuple[list[Pair], list[Pair]]:
-    """The pairs to train on and to evaluate. The toy's four prompts are shared, its pairs not."""
-    data = Path(config.data or folder / "toy.jsonl")
-    pairs = read_pairs(config.data or str(data), tokenizer, config.max_length)
-    if config.eval_data or (tokenizer.spec == TOY_SPEC and data.name == "toy.jsonl"):
-        source = config.eval_data or str(data.with_name("toy_eval.jsonl"))
-        held_out = read_pairs(source, tokenizer, config.max_length)
-    else:  # keep back a tenth of the distinct prompts (1,000 at most), the same whatever the seed
-        prompts = sorted({tuple(p.prompt) for p in pairs}, key=lambda p: Random(str(p)).random())
-        held = set(prompts[: min(max(len(prompts) // 10, 1), 1000, len(prompts) - 1)])
-        held_out = [pair for pair in pairs if tuple(pair.prompt) in held]
-        pairs = [pair for pair in pairs if tuple(pair.prompt) not in held]
-    held_out, seen = held_out[: config.eval_size], {tuple(pair.prompt) for pair in pairs}
-    both = sum(tuple(pair.prompt) in seen for pair in held_out)
-    say(f"{len(pairs)} pairs to train on, {len(held_out)} to test ({both} with a trained prompt)")
-    say(f"The model sees:\n{tokenizer.decode(pairs[0].prompt + pairs[0].chosen, True)}\n")
-    return pairs, held_out
+def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
+    """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
+    weights = optimizer.param_groups[0]["params"]
+    if dist.is_initialized():
+        for p in weights:
+            if p.grad is None:  # this rank had no share of the batch
+                p.grad = torch.zeros_like(p)
+            if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
+                p.grad *= dist.get_world_size()
+            else:
+                dist.all_reduce(p.grad)
+
+    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
+    require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
 
 
-# ---- The toy task, where every reply can be listed ---------------------------------------------
+# ---- With --sft-steps: a reference that knows the data -----------------------------------------
+
+
+def fine_tune(run: Run, model: Transformer, pairs: Sequence[Pair], config: Config) -> None:
+    """The pairs should be ones that pi_ref might write. If not, first fit the chosen replies."""
+    optimizer = make_optimizer(model, config.sft_learning_rate)
+    with run.stage("sft") as stage:
+        stage.track(config, policy=model, optimizer=optimizer)
+        for step in stage.steps(config.sft_steps, show=["loss"]):
+            batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+            metrics = sft_backward(model, batch, config)
+            stage.report(metrics | {"grad_norm": optimizer_step(optimizer)})
+        stage.finish({}, {})
+
+
+def sft_backward(model: Transformer, batch: list[Pair], config: Config) -> Row:
+    """The gradient of -log pi, as a mean over the tokens of the batch's chosen replies."""
+    tokens = sum(len(pair.chosen) for pair in batch)
+    parts = []
+    for micro in common.my_chunks(batch, config.micro_batch_size):
+        prompts = [pair.prompt for pair in micro]
+        chosen = [pair.chosen for pair in micro]
+        logps, _ = common.completion_logps(model, prompts, chosen)
+        loss = -logps.sum() / tokens
+        loss.backward()
+        parts.append({"loss": loss.detach()})
+    return common.add_up(parts)
+
+
+# ---- With --fsdp: models too large for one device ----------------------------------------------
+
+
+def shard(model: Transformer, ranks: int) -> Transformer:
+    """Each rank keeps a slice of every weight, and gathers a block only while it runs."""
+    if ranks > 1:
+        mesh = dist.init_device_mesh(model.device.type, (ranks,))
+        for module in [*model.layers, model]:
+            fully_shard(module, mesh=mesh)
+    return model
+
+
+def in_equal_shares(batch: list) -> list:
+    """Ranks gather each block together, so they need equal shares. Repeats keep the same mean."""
+    ranks = common.world_size()
+    return batch * (ranks // math.gcd(len(batch), ranks))
+
+
+# ---- Evaluation --------------------------------------------------------------------------------
+
+CURVES: list = [  # each is an x, and its ys; the last is the frontier of DPO's Fig. 2
+    ("step", ["loss", "eval_loss"]),
+    ("step", ["rewards/chosen", "rewards/rejected"]),
+    ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
+    ("eval_exact/kl", ["eval_exact/reward", "eval_exact/best_reward_at_kl"]),
+]
+
+
+@torch.no_grad()
+def evaluate(
+    policy: Transformer,
+    reference: Transformer,
+    tokenizer: Tokenizer,
+    pairs: list[Pair],
+    config: Config,
+    step: int = 0,
+) -> Row:
+    """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
+    if not pairs:
+        return {}
+    keep_whole(policy, True)  # so that each rank can run a sharded model by itself
+    keep_whole(reference, True)
+
+    micro_batches = common.my_chunks(pairs, config.micro_batch_size)
+    mine = [score(policy, reference, micro).cpu() for micro in progress(micro_batches, "scoring")]
+    logratio, kl, logps = torch.cat(common.gather(mine), dim=2)  # each (2, pairs)
+    _, metrics = pair_loss(logps, logps - logratio, config)
+    metrics["sequential_kl/chosen"], metrics["sequential_kl/rejected"] = kl.mean(1)
+
+    wins = ((logratio[0] - logratio[1]).sign() + 1) / 2
+    metrics["rewards/accuracies_stderr"] = wins.std(correction=0) / math.sqrt(len(pairs))
+    figures = {key: value.item() for key, value in metrics.items()}
+    figures["entropy"] = sample_entropy(policy, tokenizer, pairs, config, step)
+    if tokenizer.spec == TOY_SPEC:
+        figures |= exact_figures(policy, reference, tokenizer)
+    return figures
+
+
+@torch.no_grad()
+def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
+    """Each reply's log(pi / pi_ref), sequential KL and log pi, (3, 2, B).
+
+    That KL is the sum, over the reply's positions, of KL(pi_ref || pi) for the next token.
+    """
+    prompts, replies = both_sides(pairs)
+    targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
+    tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
+    ref_states = common.completion_states(reference, prompts, tails)  # (2B, T, D)
+    states = common.completion_states(policy, prompts, tails)
+
+    mask = targets >= 0
+    chunks = [x[mask].split(256) for x in (states, ref_states, targets)]  # logits are large
+    by_token = []
+    for own, ref, ids in zip(*chunks, strict=True):
+        log_p = policy.logits(own).log_softmax(-1)  # (256, V)
+        ref_log_p = reference.logits(ref).log_softmax(-1)
+        logps = log_p[range(len(ids)), ids]
+        ref_logps = ref_log_p[range(len(ids)), ids]
+        kl = (ref_log_p.exp() * (ref_log_p - log_p)).sum(-1)
+        by_token.append(torch.stack([logps - ref_logps, kl, logps], dim=1))
+
+    by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
+    return torch.stack([reply.sum(0) for reply in by_reply], dim=1).view(3, 2, -1)
+
+
+def sample_entropy(
+    policy: Transformer, tokenizer: Tokenizer, pairs: list[Pair], config: Config, step: int
+) -> float:
+    """The mean -log pi per token of the policy's own replies: how varied they are."""
+    room = policy.config.max_position_embeddings - max(len(pair.prompt) for pair in pairs)
+    limit = min(config.sample_length, room)
+    chunks = common.my_chunks(range(len(pairs)), 8 * config.micro_batch_size)
+    replies = []
+    logps = []
+    for chunk in progress(chunks, "sampling"):
+        prompts = [pairs[i].prompt for i in chunk]
+        seeds = [(config.seed, i) for i in chunk]
+        sampled = common.generate(policy, prompts, seeds, tokenizer.stop_ids, limit)
+        replies += sampled
+        logps += common.completion_logps(policy, prompts, sampled)[0].sum(1).tolist()
+    replies = common.gather(replies)
+    logps = common.gather(logps)
+
+    shown = zip(pairs[:2], replies, strict=False)
+    say_samples(step, [(tokenizer.decode(p.prompt), tokenizer.decode(ids)) for p, ids in shown])
+    return -sum(logps) / sum(len(ids) for ids in replies)
+
+
+# ---- The demo, where every reply can be listed -------------------------------------------------
 
 # A question is one letter, and a reply is four. The vocabulary has six letters and no end token,
 # so these R = 1,296 replies are all that the model can say.
-QUESTIONS, REPLIES = "abcd", ["".join(letters) for letters in product("abcdef", repeat=4)]
-TOY_SPEC: Row = common.byte_tokenizer(b"abcdef").spec | {"added_tokens": []}
+QUESTIONS = "abcd"
+REPLIES = ["".join(letters) for letters in product("abcdef", repeat=4)]
+TOY_SPEC: Row = letter_tokenizer(b"abcdef").spec
 
 
 def true_rewards() -> Tensor:
     """(4, R): 1 for each use of the question's letter, and 1/2 for each step up the alphabet."""
-    rising = [sum(a < b for a, b in pairwise(reply)) / 2 for reply in REPLIES]
     matches = [[reply.count(question) for reply in REPLIES] for question in QUESTIONS]
+    rising = [sum(a < b for a, b in pairwise(reply)) / 2 for reply in REPLIES]
     return torch.tensor(matches).double() + torch.tensor(rising)
 
 
@@ -305,12 +479,16 @@ def true_rewards() -> Tensor:
 def every_logp(model: Transformer, tokenizer: Tokenizer) -> Tensor:
     """log pi(reply | question), (4, R)."""
     replies = [tokenizer.encode(reply) for reply in REPLIES]
-    asked = [[tokenizer.encode(question)] * len(replies) for question in QUESTIONS]
-    logps = [common.completion_logps(model, prompts, replies)[0].sum(1) for prompts in asked]
-    return torch.stack(logps).cpu().double().log_softmax(1)  # which only removes rounding
+    rows = []
+    for question in QUESTIONS:
+        prompts = [tokenizer.encode(question)] * len(replies)
+        logps, _ = common.completion_logps(model, prompts, replies)
+        rows.append(logps.sum(1))
+    return torch.stack(rows).cpu().double().log_softmax(1)  # which only removes rounding
 
 
 def expected(logps: Tensor, values: Tensor) -> float:
+    """The mean of `values` (4, R) under a policy, and over the questions."""
     return (logps.exp() * values).sum(1).mean().item()
 
 
@@ -320,251 +498,76 @@ def best_reward(ref_logps: Tensor, rewards: Tensor, kl: float) -> float:
     for _ in range(50):
         beta = math.sqrt(low * high)
         best = (ref_logps + rewards / beta).log_softmax(1)
-        low, high = (beta, high) if expected(best, best - ref_logps) > kl else (low, beta)
+        if expected(best, best - ref_logps) > kl:
+            low = beta
+        else:
+            high = beta
     return expected(best, rewards)
 
 
 def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokenizer) -> Row:
     """Sums over every reply, with no sampling."""
-    logps, ref_logps = every_logp(policy, tokenizer), every_logp(reference, tokenizer)
+    logps = every_logp(policy, tokenizer)
+    ref_logps = every_logp(reference, tokenizer)
+    logratio = logps - ref_logps
     rewards = true_rewards()
-    kl = expected(logps, logps - ref_logps)  # KL(pi || pi_ref), the reverse direction
-    start, now = expected(ref_logps, rewards), expected(logps, rewards)
+    kl = expected(logps, logratio)  # KL(pi || pi_ref), the reverse direction
+    start = expected(ref_logps, rewards)
+    now = expected(logps, rewards)
     best = best_reward(ref_logps, rewards, kl)
-    # The implicit reward is the true one only up to a constant a question, so centre both.
-    implicit, true = ((x - x.mean(1, keepdim=True)).flatten() for x in (logps - ref_logps, rewards))
-    figures = dict(reward=now, kl=kl, best_reward_at_kl=best, entropy=-expected(logps, logps))
-    figures["share_of_best_gain"] = (now - start) / (best - start)
-    figures["reward_correlation"] = F.cosine_similarity(implicit, true, dim=0).item()
-    return {f"exact/{key}": value for key, value in figures.items()}
+
+    # The implicit reward is the true one only up to a constant per question, so centre both.
+    implicit = (logratio - logratio.mean(1, keepdim=True)).flatten()
+    true = (rewards - rewards.mean(1, keepdim=True)).flatten()
+    return {
+        "exact/reward": now,
+        "exact/kl": kl,
+        "exact/best_reward_at_kl": best,
+        "exact/entropy": -expected(logps, logps),
+        "exact/share_of_best_gain": (now - start) / (best - start),
+        "exact/reward_correlation": F.cosine_similarity(implicit, true, dim=0).item(),
+    }
 
 
 def make_toy(folder: Path, seed: int) -> None:
     """Write a random model as the reference, and Bradley-Terry labels on pairs of its samples."""
     torch.manual_seed(seed)
-    tokenizer = Tokenizer(TOY_SPEC, {"tokenizer_class": "PreTrainedTokenizerFast"})
-    shape = common.ModelConfig(6, 32, 64, 1, 4, max_position_embeddings=5, model_type="gpt2")
-    model = Transformer(replace(shape, tie_word_embeddings=False))  # one layer, of width 32
+    tokenizer = letter_tokenizer(b"abcdef")
+    shape = common.ModelConfig(
+        vocab_size=6,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        max_position_embeddings=5,
+        model_type="gpt2",
+        tie_word_embeddings=False,
+    )
+    model = Transformer(shape)
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
-    chances, rewards, rows = every_logp(model, tokenizer).exp(), true_rewards(), []
-    for question, p, r in zip(QUESTIONS, chances, rewards, strict=True):
-        i, j = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
-        first_wins = torch.rand(len(i)) < torch.sigmoid(r[i] - r[j])
-        for a, b in torch.stack([i.where(first_wins, j), j.where(first_wins, i)], dim=1).tolist():
-            rows.append({"prompt": question, "chosen": REPLIES[a], "rejected": REPLIES[b]})
+    chances = every_logp(model, tokenizer).exp()
+
+    rows = []
+    for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
+        first, second = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
+        first_wins = torch.rand(len(first)) < torch.sigmoid(r[first] - r[second])  # DPO's Eq. 1
+        winners = first.where(first_wins, second).tolist()
+        losers = second.where(first_wins, first).tolist()
+        for winner, loser in zip(winners, losers, strict=True):
+            rows.append({"prompt": question, "chosen": REPLIES[winner], "rejected": REPLIES[loser]})
+
     Random(seed).shuffle(rows)
-    common.save(model, tokenizer, folder / "base")
-    for name, part in ("toy.jsonl", rows[1000:]), ("toy_eval.jsonl", rows[:1000]):
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in part), "utf-8")
+    pretrained.save(model, tokenizer, folder / "base")
+    files.write_rows(rows[1000:], folder / "toy.jsonl")
+    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the same prompts, and other pairs
 
 
-# ---- Evaluation --------------------------------------------------------------------------------
+def __getattr__(name: str) -> Any:
+    """Names that an earlier release had here still work."""
+    from plumbing import released
 
-
-@torch.no_grad()
-def evaluate(
-    policy: Transformer, reference: Transformer, tokenizer: Tokenizer, pairs: list, config: Config
-) -> Row:
-    """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
-    keep_whole(policy, True)  # also for saving it, after the last evaluation
-    if not pairs:
-        return {}
-    keep_whole(reference, True)
-    room = policy.config.max_position_embeddings - max(len(pair.prompt) for pair in pairs)
-    limit, size = min(config.sample_length, room), config.micro_batch_size
-
-    def sample(chunk: range) -> list[tuple[Ids, float]]:
-        prompts, seeds = [pairs[i].prompt for i in chunk], [(config.seed, i) for i in chunk]
-        replies = common.generate(policy, prompts, seeds, tokenizer.stop_ids, limit)
-        logps = common.completion_logps(policy, prompts, replies)[0].sum(1)
-        return list(zip(replies, logps.tolist(), strict=True))
-
-    scores = common.share_out(lambda micro: [score(policy, reference, micro).cpu()], pairs, size)
-    logratio, kl, logps = torch.cat(scores, dim=2)  # each (2, pairs)
-    ref_logps = logps - logratio
-    _, metrics = pair_loss(logps, ref_logps, config)
-    figures = {key: value.item() for key, value in metrics.items()}
-    figures["sequential_kl/chosen"], figures["sequential_kl/rejected"] = kl.mean(1).tolist()
-    wins = ((logratio[0] - logratio[1]).sign() + 1) / 2
-    figures["rewards/accuracies_stderr"] = wins.std(correction=0).item() / math.sqrt(len(pairs))
-
-    samples = common.share_out(sample, range(len(pairs)), 8 * size)
-    figures["entropy"] = -sum(logp for _, logp in samples) / sum(len(ids) for ids, _ in samples)
-    for pair, (ids, _) in zip(pairs[:2], samples, strict=False):
-        say(f"  {tokenizer.decode(pair.prompt)[-200:]!r} -> {tokenizer.decode(ids)!r}")
-    exact = exact_figures(policy, reference, tokenizer) if tokenizer.spec == TOY_SPEC else {}
-    return figures | exact
-
-
-def plot(history: list[Row], path: Path) -> None:
-    """The loss and implicit rewards, and whatever was evaluated along the way (Fig. 2, left)."""
-    from matplotlib.figure import Figure
-
-    panels = [
-        ("step", ["loss", "eval_loss"]),
-        ("step", ["rewards/chosen", "rewards/rejected"]),
-        ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
-        ("eval_exact/kl", ["eval_exact/reward", "eval_exact/best_reward_at_kl"]),
-    ]
-    panels = [(x, keys) for x, keys in panels if any(keys[0] in record for record in history)]
-    figure = Figure(figsize=(4 * max(1, len(panels)), 3), layout="constrained")
-    for i, (x, keys) in enumerate(panels, 1):
-        axes = figure.add_subplot(1, len(panels), i, xlabel=x)
-        for key in keys:
-            if points := sorted((record[x], record[key]) for record in history if key in record):
-                axes.plot(*zip(*points, strict=True), label=key)
-        axes.legend()
-    figure.savefig(path, dpi=120)
-
-
-# ---- Training ----------------------------------------------------------------------------------
-
-
-def shard(model: Transformer, ranks: int) -> Transformer:
-    """--fsdp: each rank keeps a slice of every weight, and gathers a block only while it runs."""
-    for module in [*model.layers, model] if ranks > 1 else []:
-        fully_shard(module, mesh=dist.init_device_mesh(model.device.type, (ranks,)))
-    return model
-
-
-def keep_whole(model: Any, whole: bool) -> None:
-    """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
-    for module in [*model.layers, model] if hasattr(model, "unshard") else []:
-        module.set_reshard_after_forward(not whole and module is not model, recurse=False)
-        module.unshard() if whole else module.reshard()
-
-
-def make_optimizer(model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
-    weights = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(weights, learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
-
-
-def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
-    """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
-    weights = optimizer.param_groups[0]["params"]
-    for p in weights if dist.is_initialized() else []:
-        p.grad = torch.zeros_like(p) if p.grad is None else p.grad  # this rank had no share
-        if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
-            p.grad *= dist.get_world_size()
-        else:
-            dist.all_reduce(p.grad)
-    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
-    require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
-
-
-def sft(model: Transformer, pairs: list[Pair], config: Config) -> None:
-    """Maximum likelihood on the chosen replies, as a mean over their tokens."""
-    optimizer = make_optimizer(model, config.sft_learning_rate)
-    for step in trange(1, config.sft_steps + 1, desc="SFT", disable=common.rank() > 0):
-        batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-        for micro in common.my_chunks(batch, config.micro_batch_size):
-            prompts, chosen, _, _ = zip(*micro, strict=True)
-            logps, _ = common.completion_logps(model, prompts, chosen)
-            (-logps.sum() / sum(len(pair.chosen) for pair in batch)).backward()
-        optimizer_step(optimizer)
-
-
-def backward(
-    policy: Transformer, reference: Transformer, batch: list[Pair], known: dict, config: Config
-) -> Row:
-    """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
-    keep_whole(policy, False)
-    keep_whole(reference, False)
-    # The reference is frozen, so a pair's log-probabilities are `known` after its first epoch.
-    new = [pair for pair in batch if config.fsdp or pair.row not in known]
-    size = config.micro_batch_size
-    found = common.share_out(lambda micro: pair_logps(reference, micro).T.tolist(), new, size)
-    known.update(zip([pair.row for pair in new], found, strict=True))
-
-    def learn(micro: Sequence[Pair]) -> list[Row]:
-        ref_logps = torch.tensor([known[pair.row] for pair in micro], device=policy.device).T
-        loss, metrics = pair_loss(pair_logps(policy, micro), ref_logps, config)
-        share = len(micro) / len(batch)
-        (share * loss).backward()
-        return [{key: share * value.item() for key, value in metrics.items()}]
-
-    parts = common.share_out(learn, batch, size)
-    return {key: sum(part[key] for part in parts) for key in parts[0]}
-
-
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
-    check(config)
-    device = common.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    out = common.OutputFolder(config, "dpo")
-    if config.model is None and not config.resume:  # rank 0 makes the toy, and the others wait
-        common.share_out(lambda _: make_toy(out.path, config.seed), ["once"])
-    policy, tokenizer = common.load(config.model or str(out.path / "base"))
-    policy = model or policy
-    config = fill_defaults(config, policy, device)
-    pairs, held_out = read_data(config, tokenizer, out.path)
-    if config.max_steps is None:
-        config = replace(config, max_steps=math.ceil(len(pairs) / config.batch_size))
-
-    state, policy = out.start(config), common.place(policy, device, config)
-    if config.sft_steps and not state:
-        sft(policy, pairs, config)
-    reference = common.place(copy.deepcopy(policy).requires_grad_(False), device, config)
-    shards = dist.get_world_size() if config.fsdp and dist.is_initialized() else 1
-    policy, reference = shard(policy, shards), shard(reference, shards)
-    optimizer = make_optimizer(policy, config.learning_rate)
-    saved: Row = {"policy": (policy, [optimizer])}
-    if config.sft_steps or model:  # otherwise the reference is --model, and need not be saved
-        saved["reference"] = reference, []
-    for key in saved.keys() & state.keys():  # --resume
-        parts = dict(zip(["model_state_dict", "optim_state_dict"], state.pop(key), strict=True))
-        dcp.set_state_dict(*saved[key], **parts, options=UNSHARDED)
-    test = partial(evaluate, policy, reference, tokenizer, held_out, config)
-    before = state["before"] if state else test()  # the reference's figures, after any SFT
-    known = state.get("known", {})
-
-    bar = trange(len(out.history) + 1, config.max_steps + 1, desc="DPO", disable=common.rank() > 0)
-    for step in bar:
-        started = time.perf_counter()
-        batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-        batch *= shards // math.gcd(len(batch), shards)  # --fsdp needs even shares; the mean stays
-        record = {"step": step} | backward(policy, reference, batch, known, config)
-        learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
-        optimizer.param_groups[0]["lr"] = learning_rate
-        record["grad_norm"] = optimizer_step(optimizer)
-        record |= {"learning_rate": learning_rate, "step_time": time.perf_counter() - started}
-
-        if config.eval_steps and step % config.eval_steps == 0:
-            record |= {f"eval_{key}": value for key, value in test().items()}
-        out.log(record)
-        bar.set_postfix(loss=record["loss"], margin=record["rewards/margins"], refresh=False)
-        if step == config.max_steps or (config.save_steps and step % config.save_steps == 0):
-            parts = {key: dcp.get_state_dict(*saved[key], options=UNSHARDED) for key in saved}
-            out.save(before=before, known=known, **parts)
-
-    after = test() if out.history else before
-    if common.rank() == 0:
-        common.save(policy, tokenizer, out.path / "model")
-        plot(out.history, out.path / "curves.png")
-    return out.finish(before, after)
-
-
-def check(config: Config) -> None:
-    require((config.model is None) == (config.data is None), "--model and --data go together")
-    may_be_zero = "seed sft_steps max_steps warmup_steps eval_size eval_steps save_steps"
-    for key, value in vars(config).items():
-        if type(value) in (int, float) and not (value == 0 and key in may_be_zero.split()):
-            require(0 < value < math.inf, f"--{key.replace('_', '-')} cannot be {value}")
-
-
-def fill_defaults(config: Config, policy: Transformer, device: torch.device) -> Config:
-    size = sum(p.numel() for p in policy.parameters())
-    column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
-    chosen: Row = {k: row[column] for k, row in DEFAULTS.items() if getattr(config, k) is None}
-    say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v}" for k, v in chosen.items()))
-    config = replace(config, **chosen)
-    return replace(config, max_length=min(config.max_length, policy.config.max_position_embeddings))
+    return released.find("dpo", name)
 
 
 if __name__ == "__main__":
-    common.launch(train, Config)
+    launch(train, Config)

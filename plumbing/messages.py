@@ -66,3 +66,11 @@ def _cell(value: float | None) -> str:
 def progress(items: Iterable[Any] | None, description: str, **settings: Any) -> tqdm:
     """`items`, with a progress bar."""
     return tqdm(items, description, disable=common.rank() > 0, **settings)
+
+
+def say_samples(step: int, samples: Iterable[tuple[object, str]]) -> None:
+    """Print some prompts and what the model replied, before training or after `step` steps."""
+    say(f"Held-out samples, after step {step}:" if step else "Held-out samples, before training:")
+    for prompt, reply in samples:
+        end = prompt[-200:] if isinstance(prompt, str) else prompt
+        say(f"  {end!r:.400} -> {reply!r:.400}")

@@ -42,6 +42,7 @@ class RewardFunctions:
     ) -> None:
         self._config = config
         self._builtin = builtin
+        self.max_steps = config.max_steps  # for trainer_state; a stage may set its own
         if not given:
             given = list(builtin)[:1]
         elif isinstance(given, str) or callable(given):
@@ -52,6 +53,7 @@ class RewardFunctions:
             name, function = _find(source, builtin)
             self._functions[_unused_name(name, self._functions)] = function
         self.names = list(self._functions)
+        self.functions = list(self._functions.values())
 
         self.weights = [float(weight) for weight in weights or [1] * len(self.names)]
         require(
@@ -110,6 +112,7 @@ class RewardFunctions:
         extras: dict[tuple[str, str], Row] = {}
         for key, column, value in common.gather(self._extras if is_current else []):
             extras.setdefault(key, {})[column] = value
+        self._step = -1  # the next stage of a pipeline counts its steps again
         return {name: fmean(values) for name, values in metrics.items()}, extras
 
     def _arguments(
@@ -129,7 +132,7 @@ class RewardFunctions:
         arguments["completion_ids"] = [list(ids) for ids in completion_ids]
         arguments["trainer_state"] = SimpleNamespace(
             global_step=max(step - 1, 0),  # TRL counts the steps that have finished
-            max_steps=self._config.max_steps,
+            max_steps=self.max_steps,
         )
         arguments["log_extra"] = log_extra
         arguments["log_metric"] = log_metric

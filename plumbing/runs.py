@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import common
 from common import Row, Transformer, UserError
-from plumbing import checkpoints, claims, durable, plots, results, settings, sharding
+from plumbing import adapters, checkpoints, claims, durable, plots, results, settings, sharding
 from plumbing.messages import progress, require, say
 from plumbing.stopping import Signals, Stopped
 
@@ -32,6 +32,7 @@ class Run:
         self.history: list[Row] = []  # one record for each finished step
         self.before: Row = {}  # the held-out figures before training, which checkpoints keep
         self.summary: Row = {}
+        self.summaries: dict[str, Row] = {}  # of the stages inside this run, as they end
         self.step = 0  # the step in hand
         self.resumed = False  # `track` restored a checkpoint
         self.finished = False  # this is a stage that had ended, and that later ones build on
@@ -80,6 +81,8 @@ class Run:
         with self._cleanup:
             if error is None:
                 self._retire()
+                if self._outer:
+                    self._outer.summaries[self.path.name] = self.summary
                 return
             with self._signals.held():
                 if not isinstance(error, KeyboardInterrupt):
@@ -145,6 +148,7 @@ class Run:
         """Name what checkpoints hold. A resume checks `config`, and restores the parts in place."""
         self._config = config
         self._parts = {name: part for name, part in parts.items() if part is not None}
+        adapters.require_trainable(parts.get("policy") or parts.get("model") or nn.Module())
         top = self._outer if self._outer and self._stage else self
         recorded = settings.without_own_files(settings.as_json(config), top._given, top.path)
         checksums = common.on_first_rank(settings.fingerprints, recorded)
