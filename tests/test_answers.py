@@ -1,6 +1,7 @@
 """The rule for maths, as tables of answers and beside math-verify."""
 
 import random
+import re
 import runpy
 import shutil
 import subprocess
@@ -142,6 +143,16 @@ def test_an_answer_in_a_box_or_by_itself(given, gold):
 def test_the_answer_within_a_longer_text(completion, gold, reward):
     assert answers.accuracy_reward([completion], [gold]) == [reward]
     assert answers.is_correct(completion, gold) == reward
+
+
+def test_the_table_in_the_docs():
+    page = (ROOT / "docs" / "rewards.md").read_text("utf-8")
+    table = page.partition("| Kind | The same | Different |\n|---|---|---|\n")[2].split("\n\n")[0]
+    for line in table.split("\n"):
+        _, _, same, different, _ = line.split("|")
+        for cell, reward in (same, 1), (different, 0):
+            pairs = re.findall(r"`([^`]+)` and `([^`]+)`", cell)
+            assert {answers.is_correct(given, gold) for given, gold in pairs} == {reward}, cell
 
 
 def test_values_are_fractions_or_text():

@@ -1,7 +1,5 @@
 """R1's rewards as tables, and its GRPO beside grpo.py's."""
 
-import inspect
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -50,6 +48,13 @@ def test_a_prompt_may_open_the_reasoning():
         ("<think>a</think><answer>4</answer><answer>5</answer>", "4", 0),
         ("<think>a</think><answer></answer>", "", 0),
         ("The answer is 4", 4, 1),
+        ("<think>a</think><answer>3x</answer>", "$3 x$", 1),
+        ("<think>a</think><answer>3</answer>", "$3 x$", 0),
+        ("<think>a</think><answer>9 and 3</answer>", "3 and 9", 1),
+        ("<think>a</think><answer>9</answer>", "3 and 9", 0),
+        ("<think>a</think><answer>5 million</answer>", "5", 0),
+        ("<think>a</think><answer>36+10</answer>", "10", 0),
+        ("<think>a</think><answer>All real numbers.</answer>", "all real numbers", 1),
     ],
 )
 def test_accuracy_reward(text, gold, reward):
@@ -79,20 +84,15 @@ def test_the_toys_general_reward():
     assert r1.echo_reward(["echo wxyz"] * 4, ["wxyz", "wxzz", "wxyzwxyz", ""]) == [1, 0.75, 0.5, 0]
 
 
-def test_the_rule_for_maths_is_grpos_word_for_word():
-    for name in "final_answer", "value_of", "gold_value":
-        assert inspect.getsource(getattr(r1, name)) == inspect.getsource(getattr(grpo, name))
-    for name in "NUMBER", "PROSE", "REWRITES":
-        assert getattr(r1, name) == getattr(grpo, name)
-
-
-def test_advantages_loss_and_gradient_are_grpos():
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.int64, torch.float32])
+def test_advantages_loss_and_gradient_are_grpos(mask_type):
     torch.manual_seed(0)
     rewards = torch.tensor([[1.0, 0, 2], [0.35] * 3])
     assert_close(A := r1.group_advantages(rewards), grpo.group_advantages(rewards))
     logps, old, ref = torch.randn(3, 6, 5).unbind()
     ref[0, 0] = 100
-    mask = torch.arange(5) < torch.tensor([5, 1, 3, 2, 4, 5])[:, None]
+    lengths = torch.tensor([5, 1, 0, 2, 4, 5])  # one row is empty
+    mask = (torch.arange(5) < lengths[:, None]).to(mask_type)
     inputs = logps.requires_grad_(), old, ref, A.view(6, 1).expand(6, 5), mask
     ours, theirs = (m.grpo_loss(*inputs, beta=0.1, epsilon=0.2) for m in (r1, grpo))
     assert_close((ours[0], ours[1]["kl"]), (theirs[0], theirs[1]["kl"]))
