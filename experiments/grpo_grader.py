@@ -22,7 +22,7 @@ def accepts(completion: str, gold: str) -> bool:
 
 
 def math_verify_accepts(completion: str, gold: str) -> bool:
-    from math_verify import parse, verify
+    from math_verify import parse, verify  # type: ignore[import-untyped]
 
     if not re.search(r"(?<!\\)\$", gold):
         gold = f"${gold}$"  # it looks for LaTeX only between dollar signs
