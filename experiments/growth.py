@@ -4,14 +4,22 @@
 
 The model is small, but its vocabulary is as large as a real one's, so that logits would show. It is
 random and hardly ever stops, so samples reach their limit. Each run has a process to itself.
+
+    python -m experiments.growth --reading
+
+measures instead the time and the memory that it takes to read large files of chats, pairs and text.
 """
 
 import importlib
 import json
 import multiprocessing
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 from random import Random
+from statistics import median
 from typing import Any
 
 import torch
@@ -19,6 +27,8 @@ import tyro
 
 import common
 from common import Row
+from plumbing import files, pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 SCRIPTS = "zero", "lora", "scaling", "instructgpt", "grpo", "r1", "dpo", "tdpo"
 USUAL = {"rows": 4, "length": 48, "group": 4}  # rows are a batch's, and the file has 50 batches
@@ -54,13 +64,91 @@ def measure(script: str, size: dict[str, int], vocabulary: int) -> Row:
     module: Any = importlib.import_module(script)
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
-        tokenizer = common.byte_tokenizer()
+        tokenizer = byte_tokenizer()
         tokenizer.spec["added_tokens"][0]["id"] = vocabulary - 1
         model = common.Transformer(common.ModelConfig(vocabulary, 64, 168, 2, 4))
-        common.save(model, tokenizer, Path(folder, "model"))
+        pretrained.save(model, tokenizer, Path(folder, "model"))
         summary = module.train(module.Config(**flags_for(script, Path(folder), **size)))
-        last = common.read_rows(f"{folder}/run/metrics.jsonl", [])[-1]
+        last = files.read_rows(f"{folder}/run/metrics.jsonl", [])[-1]
     return {"seconds": last["step_time"], "peak_gb": summary["peak_memory_bytes"] / 1e9}
+
+
+# ---- Reading large files -----------------------------------------------------------------------
+
+READERS = {"chats": "lora", "pairs": "dpo", "text": "zero"}
+PROSE = " ".join(" ".join(topics.values()).split())  # Python's manual, which every Python has
+
+
+def lines_of(kind: str) -> Iterator[str]:
+    """Lines of about 1,000 bytes without end. A chat has two exchanges."""
+    rng = Random(0)
+
+    def passage(length: int) -> str:
+        start = rng.randrange(len(PROSE) - length)
+        return PROSE[start : start + length]
+
+    while True:
+        if kind == "text":
+            yield passage(1000)
+        elif kind == "pairs":
+            pair = {"prompt": passage(150), "chosen": passage(400), "rejected": passage(400)}
+            yield json.dumps(pair)
+        else:
+            turns = [("user", 100), ("assistant", 330)] * 2
+            messages = [{"role": role, "content": passage(length)} for role, length in turns]
+            yield json.dumps({"messages": messages})
+
+
+def measure_reading(kind: str, megabytes: float, tokenizer_name: str) -> Row:
+    """A run of ten small steps. All of its time outside them counts as reading."""
+    script: Any = importlib.import_module(READERS[kind])
+    tokenizer = pretrained.load_tokenizer(tokenizer_name)
+    model = common.Transformer(common.ModelConfig(tokenizer.vocab_size, 16, 32, 1, 2))
+    with tempfile.TemporaryDirectory() as folder:
+        pretrained.save(model, tokenizer, Path(folder, "model"))
+        data = Path(folder, "data.txt" if kind == "text" else "data.jsonl")
+        lines = lines_of(kind)
+        size = 0
+        with open(data, "wb") as file:
+            while size < megabytes * 1e6:
+                size += file.write(next(lines).encode() + b"\n")
+
+        paths = dict(model=f"{folder}/model", data=str(data), output_dir=f"{folder}/run")
+        short = dict(max_steps=10, batch_size=1, max_length=512, eval_size=0, device="cpu")
+        started = time.perf_counter()
+        summary = script.train(script.Config(**paths, **short))
+        seconds = time.perf_counter() - started
+        steps = [row["step_time"] for row in files.read_rows(f"{folder}/run/metrics.jsonl", [])]
+    return {
+        "bytes": size,
+        "seconds": seconds - sum(steps),
+        "step_seconds": median(steps),
+        "peak_bytes": summary["peak_memory_bytes"],
+    }
+
+
+def compare_reading(megabytes: tuple[float, ...], tokenizer: str) -> Row:
+    """Print a table in Markdown. Memory is counted above that of a run on a file of 0.1 MB."""
+    results: Row = {}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for kind in READERS:
+            sizes = [0.1, *megabytes]
+            results[kind] = [pool.apply(measure_reading, (kind, mb, tokenizer)) for mb in sizes]
+
+    print("\n| File | To the first step | Peak memory | Added per byte of input | One step |")
+    print("|---|---|---|---|---|")
+    for kind, (small, *runs) in results.items():
+        for run in runs:
+            added = (run["peak_bytes"] - small["peak_bytes"]) / run["bytes"]
+            cells = [
+                f"{run['bytes'] / 1e6:.0f} MB of {kind}, `{READERS[kind]}.py`",
+                f"{run['seconds']:.0f} s",
+                f"{run['peak_bytes'] / 1e9:.2f} GB",
+                f"{added:.1f} bytes",
+                f"{run['step_seconds']:.2f} s",
+            ]
+            print(f"| {' | '.join(cells)} |")
+    return results
 
 
 def main(
@@ -68,9 +156,17 @@ def main(
     factor: int = 10,
     vocabulary: int = 32768,
     output: Path = Path("docs/results/growth.json"),
+    reading: bool = False,
+    megabytes: tuple[float, ...] = (20, 200),
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
+    if reading:
+        results = compare_reading(megabytes, tokenizer)
+        files.write_json(output.with_stem(f"{output.stem}_reading"), results)
+        return
+
     sizes = {"usual": USUAL} | {key: USUAL | {key: factor * USUAL[key]} for key in USUAL}
-    results: Row = {script: {} for script in scripts}
+    results = {script: {} for script in scripts}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for script in scripts:
             for name in sizes if script in ("grpo", "r1") else [*sizes][:-1]:
@@ -79,7 +175,7 @@ def main(
     for script, runs in results.items():
         cells = ("{seconds:>10.2f} s{peak_gb:>5.2f} GB".format(**run) for run in runs.values())
         print(f"{script:<12}" + "".join(cells))
-    common.write_json(output, results)
+    files.write_json(output, results)
 
 
 if __name__ == "__main__":

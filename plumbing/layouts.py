@@ -3,6 +3,7 @@
 import math
 import os
 import string
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,8 +75,12 @@ def flatten(row: Row) -> list[Row]:
 def parse(row: Row, options: Options) -> Record:
     record = Record(row, columns={"prompt": [], "reply": [], "ranking": [], "variables": []})
     _read_prompt_column(record, options)
-    sides = _read_ranking(record, options)
-    _read_reply(record, options, has_dialogue=any(len(side) > 1 for side in sides))
+    opening = record.prompt
+    try:
+        _read_ranking(record, options)
+    except BadRow as fault:
+        record.fault = fault
+    _read_reply(record, options, has_dialogue=record.prompt is not opening)
     _add_history_and_system(record, options)
 
     answers = [options.answer_column] if options.answer_column else ANSWERS
@@ -218,11 +223,11 @@ def _add_history_and_system(record: Record, options: Options) -> None:
 # ---- The replies -------------------------------------------------------------------------------
 
 
-def _read_ranking(record: Record, options: Options) -> list[list[Row]]:
-    """Fill in the replies to compare. Returns each with any turns that come before it."""
+def _read_ranking(record: Record, options: Options) -> None:
+    """Fill in the replies to compare, and any prompt that they begin with."""
     names, values, scores = _ranking_columns(record.row)
     if not values:
-        return []
+        return
     record.columns["ranking"] = names
     has_prompt_column = record.columns["prompt"] or _first(record.row, CHATS)
     are_texts = all(isinstance(value, str) for value in values)
@@ -231,24 +236,24 @@ def _read_ranking(record: Record, options: Options) -> list[list[Row]]:
 
     sides = [turns.as_messages(value, "assistant") for value in values]
     if any(side[-1]["role"] != "assistant" for side in sides):
-        record.fault = BadRow("a side that ends in no assistant's turn")
-        sides = [[*side, turns.message("assistant", "")] for side in sides]
-    elif any(side[:-1] != sides[0][:-1] for side in sides):
-        record.fault = BadRow("no common prompt", "the sides part before their last turn")
+        _continue_prompt(record, sides[0])
+        raise BadRow("a side that ends in no assistant's turn")
     _continue_prompt(record, sides[0][:-1])
+    if any(side[:-1] != sides[0][:-1] for side in sides):
+        raise BadRow("no common prompt", "the sides part before their last turn")
 
-    try:
+    ranked = list(zip(_labels(scores, len(sides)), [side[-1] for side in sides], strict=True))
+    ranked.sort(key=lambda pair: (pair[0], pair[1]["content"]), reverse=True)
+    record.scores = [label for label, _ in ranked]
+    record.ranking = [reply for _, reply in ranked]
+
+
+def _labels(scores: Any, count: int) -> list[float]:
+    with suppress(TypeError, ValueError):
         labels = [float(score) for score in scores]
-    except (TypeError, ValueError):
-        labels = []
-    if len(labels) != len(sides) or not all(map(math.isfinite, labels)):
-        record.fault = BadRow("scores that are not one number for each response")
-        return sides
-    replies = [side[-1] for side in sides]
-    order = sorted(range(len(sides)), key=lambda i: (labels[i], replies[i]["content"]))[::-1]
-    record.ranking = [replies[i] for i in order]
-    record.scores = [labels[i] for i in order]
-    return sides
+        if len(labels) == count and all(map(math.isfinite, labels)):
+            return labels
+    raise BadRow("scores that are not one number for each response")
 
 
 def _ranking_columns(row: Row) -> tuple[list[str], list[Any], Any]:
@@ -303,32 +308,37 @@ def common_start(texts: list[str]) -> str:
 
 
 def _read_reply(record: Record, options: Options, has_dialogue: bool) -> None:
-    """The reply to imitate: a completion, else a chat's last, else the best, else a solution."""
-    row = record.row
+    """The reply to imitate: a completion, a chat's last, the chosen, a solution, or the best."""
     record.first_trained = len(record.prompt)
     names = [options.completion_column] if options.completion_column else COMPLETIONS
-    completion = _first_reply(row, names)
+    completion = _first_reply(record.row, names)
     is_complete = completion and record.columns["prompt"] not in ([], ["text"])
     if not is_complete and not options.prompt_column:
         _read_chat(record, options, has_dialogue)
-    if record.reply and not options.completion_column:
-        return
 
-    record.reply = None
-    if not completion and not options.completion_column:
-        spoken = [reply for reply in record.ranking if not turns.is_empty(reply)]
-        if spoken and not record.fault:
-            record.reply = spoken[0] if "rejected" not in row else record.ranking[0]
-            record.columns["reply"] = [n for n in record.columns["ranking"] if n != "rejected"]
-            return
-        completion = _first_reply(row, SOLUTIONS)
-    if completion:
-        *earlier, last = turns.as_messages(cell(row, completion), "assistant")
-        if last["role"] != "assistant":
-            earlier.append(last)
-        _continue_prompt(record, earlier)
-        record.reply = last if last["role"] == "assistant" else None
-        record.columns["reply"] = [completion]
+    solution = _first_reply(record.row, SOLUTIONS)
+    is_pair = record.columns["ranking"][:1] == ["chosen"]
+    if options.completion_column:
+        _read_completion(record, options.completion_column)
+    elif record.reply:
+        return
+    elif completion:
+        _read_completion(record, completion)
+    elif is_pair and record.ranking:
+        record.reply = record.ranking[0]
+        record.columns["reply"] = ["chosen"]
+    elif solution:
+        _read_completion(record, solution)
+    elif record.ranking:
+        record.reply = min(record.ranking, key=turns.is_empty)  # the first that says something
+        record.columns["reply"] = record.columns["ranking"]
+
+
+def _read_completion(record: Record, name: str) -> None:
+    earlier = turns.as_messages(cell(record.row, name), "assistant")
+    record.reply = earlier.pop() if earlier[-1]["role"] == "assistant" else None
+    record.columns["reply"] = [name]
+    _continue_prompt(record, earlier)
 
 
 def _first_reply(row: Row, names: list[str]) -> str:

@@ -52,9 +52,9 @@ class Reader:
         """The row that the script gets."""
         raise NotImplementedError
 
-    def example(self, pieces: list[Ids], other: Any) -> list[Ids]:
-        """One sequence of a row, as pieces that are in turn context and trained on."""
-        return pieces[:2]
+    def sequences(self, pieces: list[Ids], other: Any) -> list[list[Ids]]:
+        """A row's sequences, as pieces that are in turn context and trained on."""
+        return [pieces[:2]]
 
     def released_key(self, pieces: list[Ids], other: Any) -> str:
         """What the script hashed to split its rows in runs of format 1."""
@@ -74,7 +74,7 @@ class Reader:
         for number, nested in enumerate(stream, 1):
             for row in layouts.flatten(nested):
                 with self.report.row(number):
-                    record = self._parse(row, options)
+                    record = self.parse(row, options)
                     key = held_out.key_of(record.prompt)
                     prompt_hash = held_out.hash_of(key)
                     if key:  # the split is chosen before any row is skipped
@@ -91,7 +91,7 @@ class Reader:
 
         self.report.finish()
         if teaches:
-            show_example(self.tokenizer, self.example(*first))
+            show_example(self.tokenizer, self.sequences(*first))
             if 2 * chats > len(rows) and not self.released_split:
                 self.tokenizer.adopt_transcript()
         if self.released_split:
@@ -100,7 +100,7 @@ class Reader:
 
     def read_row(self, row: Row) -> Any:
         """One row, as the script gets it. Raises Unsuitable for a row that a file would skip."""
-        return self.build(*self.encode(self._parse(row, self.options())))
+        return self.build(*self.encode(self.parse(row, self.options())))
 
     def options(self) -> layouts.Options:
         plain = "none" if self.tokenizer.template else self.plain
@@ -125,7 +125,7 @@ class Reader:
         detail = f"no column {names} among {[*record.row]}{advice}"
         return BadRow(f"nothing under {names}", detail)
 
-    def _parse(self, row: Row, options: layouts.Options) -> Record:
+    def parse(self, row: Row, options: layouts.Options) -> Record:
         for name in options.named_columns:
             if name not in row and layouts.cell(row, name) is None:
                 raise BadRow(f"no column {name}", f"no column {name} among {[*row]}")

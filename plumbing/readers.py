@@ -85,9 +85,18 @@ class Reasoning(Problems):
     is_general = False  # `needs` may also be "completion"
 
     def options(self) -> layouts.Options:
-        if self.is_general:  # the flags name the columns of the problems
-            return layouts.Options()
         return replace(super().options(), system="")  # the script adds its own
+
+    def parse(self, row: Row, options: layouts.Options) -> Record:
+        """The flags name the columns of problems and of traces, and a file may hold only one."""
+        if self.is_general:
+            return super().parse(row, layouts.Options())
+        is_trace = self.needs == "completion"
+        for flag in ["prompt_column", "answer_column"] if is_trace else ["completion_column"]:
+            name = getattr(options, flag)
+            if name and layouts.cell(row, name) is None:
+                options = replace(options, **{flag: None})  # type: ignore[arg-type]
+        return super().parse(row, options)
 
     def parts(self) -> list[str]:
         return ["prompt", "reply" if self.needs == "completion" else "answer"]
@@ -115,11 +124,11 @@ class Reasoning(Problems):
     def build(self, pieces: list[Ids], other: Row) -> Row:
         return other
 
-    def example(self, pieces: list[Ids], other: Row) -> list[Ids]:
+    def sequences(self, pieces: list[Ids], other: Row) -> list[list[Ids]]:
         prompt = self._prompt_ids(other)
         if self.needs != "completion":
-            return [prompt]
-        return [prompt, encode_trace(self.tokenizer, prompt, other["completion"])]
+            return [[prompt]]
+        return [[prompt, encode_trace(self.tokenizer, prompt, other["completion"])]]
 
     def _prompt_ids(self, row: Row) -> Ids:
         question = [turns.message("user", row["prompt"])]
@@ -204,11 +213,8 @@ class Demonstrations(Reader):
         return all_pieces, tuple(map(len, sequences))
 
     def build(self, pieces: list[Ids], other: tuple[int, ...]) -> list[Any]:
-        """`other` is how many pieces each sequence has."""
-        remaining = iter(pieces)
         spans = []
-        for count in other:
-            prompt, *later = islice(remaining, count)
+        for prompt, *later in self.sequences(pieces, other):
             rest: Ids = []
             is_target: list[bool] = []
             for i, piece in enumerate(later):
@@ -217,8 +223,10 @@ class Demonstrations(Reader):
             spans.append(self.make(prompt, rest, is_target))
         return spans
 
-    def example(self, pieces: list[Ids], other: tuple[int, ...]) -> list[Ids]:
-        return pieces[: other[0]]
+    def sequences(self, pieces: list[Ids], other: tuple[int, ...]) -> list[list[Ids]]:
+        """`other` is how many pieces each sequence has."""
+        remaining = iter(pieces)
+        return [list(islice(remaining, count)) for count in other]
 
     def released_key(self, pieces: list[Ids], other: Any) -> str:
         return str(pieces[0] if len(pieces[0]) > 1 else pieces[1])

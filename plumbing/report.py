@@ -109,13 +109,18 @@ class Report:
         return f"rows {numbers}" + (", ..." if self.counts[what] > 5 else "")
 
 
-def show_example(tokenizer: Tokenizer, pieces: list[Ids]) -> None:
-    """Print a sequence whose pieces are in turn context and trained on."""
-    texts = []
-    for i, ids in enumerate(pieces[:6]):
-        text = tokenizer.decode(ids, control=True)
-        if len(text) > 1200:
-            text = f"{text[:600]} ... {text[-600:]}"
-        texts.append(f"[[{text}]]" if i % 2 else text)
-    legend = "\n(It is trained on what lies between [[ and ]].)" if len(pieces) > 1 else ""
-    say(f"The model sees:\n{''.join(texts)}{legend}\n")
+def show_example(tokenizer: Tokenizer, sequences: list[list[Ids]]) -> None:
+    """Print a row's first sequences, whose pieces are in turn context and trained on."""
+    for pieces in sequences[:2]:
+        texts = []
+        for i, ids in enumerate(pieces):
+            text = _shortened(tokenizer.decode(ids, control=True), 1000)
+            texts.append(f"[[{text}]]" if i % 2 else text)
+        say(f"The model sees:\n{_shortened(''.join(texts), 3000)}")
+    say("It is trained on what lies between [[ and ]].\n" if len(sequences[0]) > 1 else "")
+
+
+def _shortened(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]} ... {text[-length // 2 :]}"

@@ -27,7 +27,7 @@ _LONGEST_WORD = 2**26
 def read_text(config: Any, tokenizer: Tokenizer, run: Any = None) -> tuple[Chunks, list[Ids]]:
     """zero.py's rows to train on and to test on. Without --eval-data, the last tenth is kept."""
     rows = read_chunks(config.data, tokenizer, config.max_length)
-    show_example(tokenizer, [rows[0][:1], rows[0][1:]])
+    show_example(tokenizer, [[rows[0][:1], rows[0][1:]]])
     if config.eval_data:
         held = read_chunks(config.eval_data, tokenizer, config.max_length)
     else:

@@ -156,15 +156,15 @@ class Tokenizer:
         """A reply's ids, and the token that ends it."""
         return self.encode(text) + self.stop_ids[:1]
 
-    def escape(self, value: Any) -> Any:
-        """`value`, with every control token that its strings spell broken up by BREAK."""
-        if isinstance(value, str):
-            return self.control_regex.sub(_broken, value)
-        if isinstance(value, list):
-            return [self.escape(item) for item in value]
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return value
+    def escape(self, text: Any) -> Any:
+        """Break up each control token that `text` spells. It may be a list or a dict of texts."""
+        if isinstance(text, str):
+            return self.control_regex.sub(_broken, text)
+        if isinstance(text, list):
+            return [self.escape(item) for item in text]
+        if isinstance(text, dict):
+            return {self.escape(key): self.escape(item) for key, item in text.items()}
+        return text
 
     def render(self, messages: list[Row], add_generation_prompt: bool = False, **more: Any) -> str:
         """Escaped messages in the model's template, or as a transcript if it has none."""

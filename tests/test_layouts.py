@@ -161,6 +161,8 @@ def test_a_chat_is_preferred_to_a_solution_and_a_completion_to_both(tmp_path):
     assert marked(row, tmp_path) == ["[u]Q$[a]{Full$}"]
     assert marked(row | {"completion": "Given"}, tmp_path) == ["[u]Q$[a]{Given$}"]
     assert marked(row, tmp_path, completion_column="Solution") == ["[u]Q$[a]{Terse$}"]
+    samples = {"problem": "Q", "solution": "Terse", "responses": ["Guess", {"odd": 1}]}
+    assert marked(samples, tmp_path) == ["[u]Q$[a]{Terse$}"]
     assert text(with_template(), read_one("sft", row, tmp_path, with_template())[1][0]) == "Full$"
 
 
@@ -206,6 +208,14 @@ def test_where_the_gold_answer_is_found(job, tmp_path):
         answer({"messages": [user("Q"), bot("I have 6 ideas")]})
 
 
+def test_problems_and_traces_need_not_share_their_named_columns(tmp_path):
+    traces = write_jsonl(tmp_path / "traces.jsonl", [{"question": "R", "work": "\\boxed{2}"}])
+    names = {"prompt_column": "ask", "answer_column": "gold", "completion_column": "work"}
+    row = {"ask": "Q", "gold": 1}
+    found = read_one("r1", row, tmp_path, with_template(), cold_start_data=traces, **names)
+    assert (found["prompt"], found["answer"]) == ("Q", "1")
+
+
 def test_parquet_gives_the_tokens_that_json_does(tmp_path):
     other = [{"type": "function", "function": {"name": "open", "arguments": {"door": "left"}}}]
     gold = {"reward_model": {"ground_truth": "6"}}
@@ -230,7 +240,7 @@ def test_parquet_gives_the_tokens_that_json_does(tmp_path):
         ("lora", {"ask": "Q", "say": "A"}, "--completion-column to two of .'ask', 'say'"),
         ("lora", {"instruction": "Q", "output": "A", "history": [["Hi"]]}, "a history"),
         ("dpo", {"chosen": TALK, "rejected": TALK}, "no assistant's turn"),
-        ("dpo", {"chosen": [user("a"), bot("x")], "rejected": [user("b"), bot("y")]}, "no common"),
+        ("dpo", {"chosen": [user("a"), bot("x")], "rejected": [user("b"), bot("y")]}, "sides part"),
         ("dpo", {"prompt": "Q", "completion": "A"}, "no column chosen and rejected"),
         ("rm", {"prompt": "Q", "responses": ["A", "B"], "scores": [1]}, "one number for each"),
         ("rm", {"prompt": "Q", "responses": ["A", "B"], "scores": [1, "nan"]}, "one number"),
