@@ -21,6 +21,7 @@ from pydoc_data.topics import topics
 from random import Random
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import tyro
@@ -28,6 +29,7 @@ import tyro
 import common
 from common import Row
 from plumbing import files, pretrained
+from plumbing.results import peak_memory_bytes
 from plumbing.tokenizer import byte_tokenizer
 
 SCRIPTS = "zero", "lora", "scaling", "instructgpt", "grpo", "r1", "dpo", "tdpo"
@@ -100,7 +102,15 @@ def lines_of(kind: str) -> Iterator[str]:
 
 
 def measure_reading(kind: str, megabytes: float, tokenizer_name: str) -> Row:
-    """A run of ten small steps. All of its time outside them counts as reading."""
+    """The time and the peak memory up to a run's first batch, and the time of its steps."""
+    figures: Row = {}
+    batch_at = common.batch_at
+
+    def note_the_first_batch(*arguments: Any) -> Any:
+        figures.setdefault("seconds", time.perf_counter() - started)
+        figures.setdefault("peak_bytes", peak_memory_bytes())
+        return batch_at(*arguments)
+
     script: Any = importlib.import_module(READERS[kind])
     tokenizer = pretrained.load_tokenizer(tokenizer_name)
     model = common.Transformer(common.ModelConfig(tokenizer.vocab_size, 16, 32, 1, 2))
@@ -114,17 +124,12 @@ def measure_reading(kind: str, megabytes: float, tokenizer_name: str) -> Row:
                 size += file.write(next(lines).encode() + b"\n")
 
         paths = dict(model=f"{folder}/model", data=str(data), output_dir=f"{folder}/run")
-        short = dict(max_steps=10, batch_size=1, max_length=512, eval_size=0, device="cpu")
+        short = dict(max_steps=5, batch_size=1, max_length=384, eval_size=0, device="cpu")
         started = time.perf_counter()
-        summary = script.train(script.Config(**paths, **short))
-        seconds = time.perf_counter() - started
+        with patch.object(common, "batch_at", note_the_first_batch):
+            script.train(script.Config(**paths, **short))
         steps = [row["step_time"] for row in files.read_rows(f"{folder}/run/metrics.jsonl", [])]
-    return {
-        "bytes": size,
-        "seconds": seconds - sum(steps),
-        "step_seconds": median(steps),
-        "peak_bytes": summary["peak_memory_bytes"],
-    }
+    return figures | {"bytes": size, "step_seconds": median(steps)}
 
 
 def compare_reading(megabytes: tuple[float, ...], tokenizer: str) -> Row:

@@ -73,9 +73,13 @@ def stream_rows(source: str, columns: Sequence[str]) -> Iterator[Row]:
 
 
 def stream_text(source: str) -> Iterator[str]:
-    """A text file, in blocks."""
+    """A text file in blocks, without the newline that ends its last line."""
     with _open(str(source)) as file:
-        yield from iter(lambda: file.read(_BLOCK), "")
+        block = file.read(_BLOCK)
+        for following in iter(lambda: file.read(_BLOCK), ""):
+            yield block
+            block = following
+        yield block.removesuffix("\n")
 
 
 def kind_of(source: str) -> str:

@@ -42,7 +42,9 @@ def compile_template(source: str, variables: dict[str, str]) -> Template:
     sandbox.globals["raise_exception"] = _raise_exception
     started = datetime.now()  # one date for all rows, even if reading them passes midnight
     sandbox.globals["strftime_now"] = lambda pattern: started.strftime(pattern)
-    return sandbox.from_string(source, variables)
+    template = sandbox.from_string(source, variables)
+    template.globals = dict(template.globals)  # every render copies them, and a ChainMap is slow
+    return template
 
 
 class _Generation(Extension):

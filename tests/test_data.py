@@ -226,7 +226,7 @@ def test_the_work_on_a_chat_is_linear_in_its_turns(max_length, tmp_path):
 def test_a_text_read_in_blocks_has_the_tokens_of_the_whole(family, tmp_path, monkeypatch):
     theirs = reference(family)
     whole = TEXT[:6000] + "中文。\n\n字，e\u0301 it's  12345 \n" * 20  # noqa: RUF001
-    (tmp_path / "a.txt").write_text(whole, "utf-8")
+    (tmp_path / "a.txt").write_text(whole + "\n", "utf-8")  # a file's last newline is not text
     monkeypatch.setattr("plumbing.files._BLOCK", 23)
     monkeypatch.setattr("plumbing.text._BLOCK", 23)
     for source in str(tmp_path / "a.txt"), write_jsonl(tmp_path / "a.jsonl", [{"text": whole}]):
