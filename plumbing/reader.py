@@ -135,6 +135,13 @@ class Reader:
                 "with no prompt column, so the prompt is the start that the replies share."
                 " If an ignored column holds the prompt, name it 'prompt'"
             )
+        for turn in record.prompt:
+            if turn["role"] not in ("system", "user", "assistant", "tool", "ipython"):
+                self.report.note(
+                    f"with the unknown role {turn['role']!r:.40}, which is only context"
+                )
+        if record.given in ("Total", "TOTAL", "total"):
+            self.report.note("that may be a spreadsheet's total, and is read like any other row")
         return record
 
     def _named(self, part: str) -> str | None:

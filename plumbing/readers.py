@@ -259,6 +259,8 @@ class Demonstrations(Reader):
             self.require_prompt(record)
             raise BadRow("an empty reply")
         advice = f"set --prompt-column and --completion-column to two of {[*record.row]}"
+        if len(record.prompt) > 1:
+            advice = f"the roles are {sorted({turn['role'] for turn in record.prompt})}"
         raise record.fault or BadRow("no prompt or no reply", f"no prompt or no reply: {advice}")
 
 

@@ -155,6 +155,16 @@ def test_a_guessed_prompt_is_pointed_out(tmp_path, capsys):
     assert "Ignored: task" in printed and "1 with no prompt column" in printed
 
 
+def test_an_unknown_role_and_a_row_of_totals_are_pointed_out(tmp_path, capsys):
+    chat = [user("Q"), {"role": "AI", "content": "A"}]
+    with pytest.raises(common.UserError, match="the roles are .'ai', 'user'"):
+        read_one("lora", {"messages": chat}, tmp_path, with_template())
+    read_one("lora", {"messages": [*chat, user("R"), bot("B")]}, tmp_path, with_template())
+    assert "1 with the unknown role 'ai'" in capsys.readouterr().out
+    read_one("grpo", {"question": "Total", "answer": 12}, tmp_path, with_template())
+    assert "a spreadsheet's total" in capsys.readouterr().out
+
+
 def test_text_with_a_template_applied_stays_text_and_is_pointed_out(tmp_path, capsys):
     tokenizer = real("qwen2_5")
     row = {"text": "<|im_start|>user\nQ<|im_end|>"}
