@@ -18,7 +18,8 @@ def key_of(prompt: str | list[Row]) -> str:
 
 def hash_of(text: str) -> float:
     """Unlike hash(), this is the same in every process."""
-    return Random(text).random()
+    seed = text.encode(errors="surrogatepass")  # scraped JSON may hold half of an emoji
+    return Random(seed).random()
 
 
 def lowest(hashes: ArrayLike, round_up: bool = False) -> np.ndarray:

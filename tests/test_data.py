@@ -148,6 +148,13 @@ def test_a_few_bad_rows_are_skipped_and_mostly_bad_ones_refused(job, tmp_path, c
         read(job, write_jsonl(tmp_path / "a.jsonl", good + [bad] * 10), with_template())
 
 
+def test_half_of_an_emoji_does_not_stop_a_run(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Hi \ud83d", "answer": "1"}))
+    tokenizer = byte_tokenizer()
+    [row], _ = read("grpo", tmp_path / "a.jsonl", tokenizer)
+    assert tokenizer.decode(row["prompt_ids"]) == "Hi \N{REPLACEMENT CHARACTER}"
+
+
 def test_a_guessed_prompt_is_pointed_out(tmp_path, capsys):
     row = {"task": "Double 3.", "chosen": "It is 6", "rejected": "It is 3"}
     read_one("dpo", row, tmp_path, with_template())
