@@ -91,8 +91,10 @@ class Reasoning(Problems):
         """The flags name the columns of problems and of traces, and a file may hold only one."""
         if self.is_general:
             return super().parse(row, layouts.Options())
-        is_trace = self.needs == "completion"
-        for flag in ["prompt_column", "answer_column"] if is_trace else ["completion_column"]:
+        optional = ["completion_column"]
+        if self.needs == "completion":
+            optional = ["prompt_column", "answer_column"]
+        for flag in optional:
             name = getattr(options, flag)
             if name and layouts.cell(row, name) is None:
                 options = replace(options, **{flag: None})  # type: ignore[arg-type]

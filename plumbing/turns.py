@@ -85,8 +85,9 @@ def _content(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1 and is_text(value[0]):
         return str(value[0])
 
+    parts = value if isinstance(value, list) else [value]
     texts = []
-    for part in value if isinstance(value, list) else [value]:
+    for part in parts:
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
             raise BadRow("content that is not text", f"{part!r:.80} is not a message of text")
         texts.append(part["text"])
