@@ -25,7 +25,7 @@ def needs_all_ranks(parts: Row) -> bool:
 
 def save(folder: Path, parts: Row, facts: Row, alone: bool = False) -> None:
     """Replace the checkpoint. All ranks call this, or else the first one does it `alone`."""
-    state = facts | {"format": FORMAT, "parts": {}, "frozen": _frozen_checksums(parts)}
+    state: Row = facts | {"format": FORMAT, "parts": {}, "frozen": _frozen_checksums(parts)}
     for name, part in parts.items():
         if name != "per_rank":
             # A reference is all frozen, but differs from the loaded model where the policy trains.

@@ -22,6 +22,7 @@ _MAY_BE_ZERO = {
     "save_completions",
     "weight_decay",
 }
+_ACCEPTED: dict = {bool: Integral, int: Integral, float: Real, str: (str, os.PathLike, Real)}
 
 
 def flag(key: str) -> str:
@@ -62,10 +63,9 @@ def _as_type(value: Any, kind: Any, name: str) -> Any:
         items = [value] if isinstance(value, str | Real) else value
         return tuple(_as_type(item, get_args(kind)[0], name) for item in items)
 
-    accepted = {bool: Integral, int: Integral, float: Real, str: (str, os.PathLike, Real)}
-    if kind not in accepted:  # a field that a user added, of a type that we know nothing about
+    if kind not in _ACCEPTED:  # a field that a user added, of a type that we know nothing about
         return value
-    if not isinstance(value, accepted[kind]):
+    if not isinstance(value, _ACCEPTED[kind]):
         raise UserError(f"{name} cannot be {value!r}: it takes {kind.__name__}")
     return kind(value)
 

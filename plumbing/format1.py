@@ -28,7 +28,8 @@ def record(folder: Path) -> Row:
         return {}
     scripts = [script for script, flag in _TELLTALE_FLAGS.items() if flag in settings]
     script = scripts[0] if scripts else "another script"
-    found: Row = {"script": script, "released_split": True, "files": ["settings.json"]}
+    found: Row = {"script": script, "released_split": True}
+    found["files"] = ["settings.json", "summary.json", "curves.png"]
 
     # The demos of these scripts had written their model and rows before their settings, and those
     # of lora.py and zero.py before their first inner run. The pipelines' are quick to write again.
@@ -52,7 +53,7 @@ def upgrade(state: Row, folder: Path, script: str, extendable: bool) -> Row:
         if pinned:
             config[key], checksums[key] = pinned.groups()
 
-    upgraded = {"config": config, "checksums": checksums, "frozen": {}, "changes": []}
+    upgraded: Row = {"config": config, "checksums": checksums, "frozen": {}, "changes": []}
     upgraded |= {key: state.get(key) for key in ("history", "before", "ranks")}
     parts = _parts(state, script)
     for name in parts:

@@ -93,16 +93,19 @@ def _saved(config_type: Any, folder: Path) -> Any:
     """The Config of the run in `folder`."""
     record = claims.read_record(folder)
     require(record, f"--resume: {folder} holds no run")
-    with blame(f"--resume: {folder} holds no run of this script, but one of {record['script']}"):
+    with blame(f"--resume: {folder}"):
         saved = read_json(folder / "settings.json")
-        saved = settings.relocated(saved, record.get("places", {}), folder)
-        annotations = get_type_hints(config_type)
-        for key, value in saved.items():
-            if isinstance(value, list):
-                saved[key] = tuple(value)
-            elif isinstance(value, str) and "tuple" in str(annotations.get(key)):
-                saved[key] = (value,)  # one reward, given from Python or by an older version
-        return config_type(**saved)
+    annotations = get_type_hints(config_type)
+    message = f"--resume: {folder} holds no run of this script, but one of {record['script']}"
+    require(saved.keys() <= annotations.keys(), message)
+
+    saved = settings.relocated(saved, record.get("places", {}), folder)
+    for key, value in saved.items():
+        if isinstance(value, list):
+            saved[key] = tuple(value)
+        elif isinstance(value, str) and "tuple" in str(annotations[key]):
+            saved[key] = (value,)  # one reward, given from Python or by an older version
+    return config_type(**saved)
 
 
 def _resume_command(folder: Path) -> str:

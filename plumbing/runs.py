@@ -164,8 +164,6 @@ class Run:
             common.on_first_rank(durable.write_json, self.path / "settings.json", recorded)
         if common.rank() == 0:
             (self.path / "metrics.jsonl").touch()  # so that it can be followed from the start
-        if not self._parts:  # a pipeline: the flags alone, since each stage has its own checkpoint
-            self.save()
 
     def _restore(self) -> None:
         state = checkpoints.read(self.path, self._script, self._extendable)
@@ -299,6 +297,8 @@ class Run:
 
     def inner(self, config: Any, name: str) -> Any:
         """`config` for a whole run in the subfolder `name`, which resumes if it has begun."""
+        if self._facts and not self._parts:  # a pipeline saves its flags, and each stage the rest
+            self.save()
         folder = self.path / name
         has_begun = common.on_first_rank((folder / "settings.json").exists)
         return replace(config, output_dir=str(folder), resume=has_begun)

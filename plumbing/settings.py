@@ -144,10 +144,12 @@ def changes(saved: Row, now: Row, config_type: Any) -> list[str]:
     """What a resume has changed since the checkpoint `saved`. Refuses what it may not change."""
     settings = now["config"]
     checksums = now["checksums"]
-    defaults = as_json(config_type())  # for flags that are newer than the run
+    defaults = {field.name: field.default for field in fields(config_type)}
     found = []
     for key, new in settings.items():
-        old = saved["config"].get(key, defaults[key])
+        old = saved["config"].get(key, defaults[key])  # the flag may be newer than the run
+        if isinstance(old, tuple):
+            old = list(old)
         began = f"--resume: this run began with {flag(key)} {' '.join(_texts(old)) or old}"
         has_checksums = key in saved["checksums"] and key in checksums
         is_edited = has_checksums and saved["checksums"][key] != checksums[key]
