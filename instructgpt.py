@@ -284,6 +284,8 @@ def train_reward(
 
     with run.stage(name, extendable=config.stage == name) as stage:
         stage.track(config, reward=reward, optimizer=optimizer)
+        if stage.finished:  # before --resume, which has restored the reward model
+            return
         if not stage.resumed:
             stage.before = evaluate("rm", models, tests, config)
 
@@ -302,10 +304,9 @@ def train_reward(
         demonstrations = rows.get("sft", rows["rm"])
         count = min(len(demonstrations), 16 * config.batch_size)
         centre(reward, [demonstrations[i] for i in range(count)], config)
-        if not stage.finished:  # before --resume
-            head = {HEAD: reward.head.state_dict()} if stage.history else {}  # only a trained one
-            stage.save_model(reward.body, models.tokenizer, extra=head)
-            stage.finish(stage.before, evaluate("rm", models, tests, config))
+        head = {HEAD: reward.head.state_dict()} if stage.history else {}  # only a trained one
+        stage.save_model(reward.body, models.tokenizer, extra=head)
+        stage.finish(stage.before, evaluate("rm", models, tests, config))
 
 
 def learn_rankings(model: RewardModel, batch: list[Example], config: Config) -> Row:

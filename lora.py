@@ -5,7 +5,7 @@ matrix and learn dW = B A, for a thin B and A. They are a tiny share of the para
 added into the matrix so that inference costs no more, and one base model can serve many tasks.
 
     torchrun lora.py        # the demo: two tasks on one tiny base, beside full fine-tuning
-    torchrun --nproc-per-node 8 lora.py --model Qwen/Qwen2.5-1.5B --data tatsu-lab/alpaca
+    torchrun --nproc-per-node 8 lora.py --model Qwen/Qwen2.5-1.5B-Instruct --data tatsu-lab/alpaca
 
     Eq. 3       the low-rank update                 LoRALinear
     Sec. 4.2    which matrices to adapt             add_lora

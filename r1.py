@@ -291,7 +291,13 @@ def scripts_of(text: str) -> list[str]:
 
 def total_reward(sample: Row, config: Config) -> float:
     """The rewards are simply added. A sample has an accuracy or a general reward, and not both."""
-    weights = {"accuracy": 1, "general": 1, "format": 1, "consistency": config.language_weight}
+    weights = {
+        "accuracy": 1,
+        "format": 1,
+        "consistency": config.language_weight,
+        "general": 1,
+        "bonus": 1,  # what any other --reward adds to the accuracy
+    }
     return math.fsum(weight * sample.get(key, 0) for key, weight in weights.items())
 
 
@@ -371,8 +377,11 @@ class Task:
             require(is_number, "the reward function must give one number per completion")
             weighted = zip(grader.weights, own.values(), strict=True)
             total = sum(weight * (score or 0.0) for weight, score in weighted)  # None adds nothing
+            marks = {kind: total}
+            if grader.uses("accuracy"):  # pass@1 and `reject` go by the rule's verdict alone
+                marks = {"accuracy": own["accuracy"], "bonus": total - own["accuracy"]}
             rules = {"format": formats[i], "consistency": languages[i]}
-            graded.append({"completion": text, kind: total, **rules, "rewards": rules | own})
+            graded.append({"completion": text, **marks, **rules, "rewards": rules | own})
         return graded
 
     def evaluate(self, model: LM, step: int = 0) -> Row:
@@ -427,6 +436,8 @@ def reinforce(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
     reference = common.copy_of(policy).requires_grad_(False) if config.beta else None
     optimizer = make_optimizer(policy)
     G = config.num_generations
+    for grader in task.graders.values():
+        grader.max_steps = steps  # a reward function may ask how far training has come
 
     with run.stage(name, extendable=config.stage == name) as stage:
         stage.track(config, policy=policy, optimizer=optimizer, reference=reference)

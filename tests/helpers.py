@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-import common
+from plumbing.runs import Run
 
 ROOT = Path(__file__).parent.parent
 
@@ -76,14 +76,14 @@ def assert_same_run(a, b, tolerance=0.0, ignore=()):
 
 def interrupt(monkeypatch, stage, step):
     """Make the run stop dead as it is about to log this step of this stage."""
-    log = common.OutputFolder.log
+    log = Run.log
 
     def dying(self, record):
         if (record.get("stage"), record["step"]) == (stage, step):
             raise KeyboardInterrupt
         log(self, record)
 
-    monkeypatch.setattr(common.OutputFolder, "log", dying)
+    monkeypatch.setattr(Run, "log", dying)
 
 
 def gradients(model, loss):
