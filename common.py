@@ -104,7 +104,7 @@ def recomputed(f: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 class Linear(nn.Linear):
-    """With the few rows of a decoding step, a CPU is up to twice as fast at (W x^T)^T as x W^T."""
+    """nn.Linear, but up to twice as fast when a CPU decodes: few rows go as (W x^T)^T."""
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.shape[:-1]
@@ -289,7 +289,7 @@ class KVCache:
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention from one new token per row, (B, 1, H, d), to the whole row."""
-        keys, values = self.layers[layer][:, :, :, : self.used]
+        keys, values = self.layers[layer][:, :, :, : self.used]  # views into the cache
         keys[:, :, -1] = k[:, 0]
         values[:, :, -1] = v[:, 0]
         mask = self.is_real[:, None, None, : self.used]
@@ -345,6 +345,7 @@ def generate(
         for t in range(max_new_tokens):
             tokens = pick_tokens(model.logits(states), uniform[rows, t], temperature)
             for row, token in zip(rows, tokens.tolist(), strict=True):
+                # A row that has ended stays in the batch, unheard, until it is dropped below.
                 if t == 0 or completions[row][-1] not in stop_ids:
                     completions[row].append(token)
 
@@ -371,8 +372,11 @@ class Packing:
         a b c .     0 1 2 3     0 1 2 0         a b c d e   0 1 2 6 7
         a b d e     4 5 6 7     0 1 6 7
 
+    Here both rows have the prompt "a b". A cell's stand-in is the cell that is computed in its
+    place. Padding takes cell 0: it comes last in a row, so causal attention never reads it.
+
     Most of a transformer treats each token by itself, and runs on the packed sequence. Attention
-    alone needs rows, so it unpacks them and packs its result. No causal row sees its padding.
+    alone needs rows, so it unpacks them, and packs its result.
     """
 
     def __init__(self, prompts: Sequence[Ids], tails: Sequence[Ids], device: torch.device) -> None:
@@ -404,7 +408,10 @@ class Packing:
 
 
 def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequence[Ids]) -> Tensor:
-    """States (B, 1 + T, D) at each prompt's last token, and along the tail that follows it."""
+    """States (B, 1 + T, D) at each prompt's last token, and along the tail that follows it.
+
+    Past the end of a shorter tail they mean nothing, so mask them.
+    """
     packing = Packing(prompts, tails, model.device)
     states = model(packing.ids, packing.positions, packing.attend)  # (1, N, D)
     columns = [

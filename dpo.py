@@ -14,15 +14,15 @@ implicit reward to the preferences: one classification loss, with no reward mode
 
 Where we differ from the paper: Adam replaces RMSprop, and the gradient's norm is clipped to 1.
 
-The first loss is ln 2. Only the margin is trained, so the chosen replies' log-probability often
-falls, and the rejected replies' falls further.
+The policy starts as the reference, so the first loss is ln 2. Only the margin is trained, so the
+chosen replies' log-probability often falls, and the rejected replies' falls further.
 
 Shapes: B pairs, T tokens per reply, N tokens in all, D width, V vocabulary.
 """
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from pathlib import Path
@@ -139,7 +139,7 @@ def dpo_loss(
 
 class Pair(NamedTuple):
     prompt: Ids
-    chosen: Ids
+    chosen: Ids  # a reply ends with the stop token, which is scored too
     rejected: Ids
     row: int = 0  # its place in its file
 
@@ -155,8 +155,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if config.model is None:
             run.prepare(make_toy, config.seed)
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model)
-        policy = model or policy
+        policy, tokenizer = pretrained.load(config.model, ready=model)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         pairs, held_out = data.read_pairs(config, tokenizer, Pair, run)
         config = flags.count_steps(config, len(pairs))
@@ -175,7 +174,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             config,
             policy=policy,
             optimizer=optimizer,
-            reference=reference if config.sft_steps or model else None,  # else it loads again
+            reference=reference if config.sft_steps or model else None,  # or it reloads
             known=known,
         )
         if not run.resumed:
@@ -231,14 +230,15 @@ def backward(
     config: Config,
 ) -> Row:
     """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
-    keep_whole(policy, False)  # with --fsdp, evaluation has gathered the shards
+    keep_whole(policy, False)  # only with --fsdp: shard again what evaluation gathered
     keep_whole(reference, False)
     score_new_pairs(reference, batch, known, config)
 
     parts = []
     for micro in common.my_chunks(batch, config.micro_batch_size):
         logps = pair_logps(policy, micro)  # (2, B)
-        ref_logps = logps.new_tensor([known[key_of(pair)] for pair in micro]).T  # (2, B)
+        looked_up = [known[key_of(pair)] for pair in micro]
+        ref_logps = logps.new_tensor(looked_up).T  # (2, B)
         loss, metrics = pair_loss(logps, ref_logps, config)
 
         # Weighed by its share, each micro-batch's mean adds up to the whole batch's.
@@ -271,8 +271,9 @@ def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor,
 
 def score_new_pairs(reference: Transformer, batch: list[Pair], known: dict, config: Config) -> None:
     """The reference is frozen, so it runs on a pair once, and later epochs find it `known`."""
-    new = batch  # a sharded model needs every rank to run it equally often
-    if not config.fsdp:
+    if config.fsdp:  # a sharded model needs every rank to run it equally often
+        new = batch
+    else:
         new = [pair for pair in batch if key_of(pair) not in known]
     mine = []
     for micro in common.my_chunks(new, config.micro_batch_size):
@@ -320,6 +321,53 @@ def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+# ---- Each reply's log-ratio and sequential KL, which DPO only watches --------------------------
+
+
+@torch.no_grad()
+def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
+    """`logratio_and_kl` for the chosen and for the rejected replies, (3, 2, B)."""
+    prompts, replies = both_sides(pairs)
+    targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
+    tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
+    ref_states = common.completion_states(reference, prompts, tails)  # (2B, T, D)
+    states = common.completion_states(policy, prompts, tails)
+    scores = logratio_and_kl(states, ref_states, policy.logits, reference.logits, targets)
+    return torch.stack(scores).view(3, 2, -1)
+
+
+def logratio_and_kl(
+    states: Tensor,  # (B, T, D) the policy's last hidden states
+    ref_states: Tensor,  # (B, T, D) the reference's
+    head: Callable[[Tensor], Tensor],  # the policy's states -> logits
+    ref_head: Callable[[Tensor], Tensor],
+    targets: Tensor,  # (B, T) the token that each state predicts, or -1 outside the reply
+    *,
+    chunk_size: int = 256,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sums over each reply's tokens, (B,), of log(pi / pi_ref), KL(pi_ref || pi) and log pi."""
+
+    def per_token(own: Tensor, ref: Tensor, ids: Tensor) -> Tensor:
+        logits = head(own).float()  # (chunk, V)
+        ref_logits = ref_head(ref).detach().float()
+        logps = -F.cross_entropy(logits, ids, reduction="none")
+        ref_logps = -F.cross_entropy(ref_logits, ids, reduction="none")
+        ref_log_p = ref_logits.log_softmax(-1)
+        kl = (ref_log_p.exp() * (ref_log_p - logits.log_softmax(-1))).sum(-1)
+        return torch.stack([logps - ref_logps, kl, logps], dim=1)  # (chunk, 3)
+
+    # Logits are large, so they exist for only a chunk of tokens at a time.
+    mask = targets >= 0
+    chunks = [x[mask].split(chunk_size) for x in (states, ref_states, targets)]
+    by_token = []
+    for own, ref, ids in zip(*chunks, strict=True):
+        by_token.append(per_token(own, ref, ids))
+
+    by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
+    sums = torch.stack([reply.sum(0) for reply in by_reply])  # (B, 3)
+    return sums[:, 0], sums[:, 1], sums[:, 2]
 
 
 # ---- With --sft-steps: a reference that knows the data -----------------------------------------
@@ -397,7 +445,8 @@ def evaluate(
     micro_batches = common.my_chunks(pairs, config.micro_batch_size)
     mine = [score(policy, reference, micro).cpu() for micro in progress(micro_batches, "scoring")]
     logratio, kl, logps = torch.cat(common.gather(mine), dim=2)  # each (2, pairs)
-    _, metrics = pair_loss(logps, logps - logratio, config)
+    ref_logps = logps - logratio
+    _, metrics = pair_loss(logps, ref_logps, config)
     metrics["sequential_kl/chosen"], metrics["sequential_kl/rejected"] = kl.mean(1)
 
     wins = ((logratio[0] - logratio[1]).sign() + 1) / 2
@@ -407,33 +456,6 @@ def evaluate(
     if tokenizer.spec == TOY_SPEC:
         figures |= exact_figures(policy, reference, tokenizer)
     return figures
-
-
-@torch.no_grad()
-def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
-    """Each reply's log(pi / pi_ref), sequential KL and log pi, (3, 2, B).
-
-    That KL is the sum, over the reply's positions, of KL(pi_ref || pi) for the next token.
-    """
-    prompts, replies = both_sides(pairs)
-    targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
-    tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
-    ref_states = common.completion_states(reference, prompts, tails)  # (2B, T, D)
-    states = common.completion_states(policy, prompts, tails)
-
-    mask = targets >= 0
-    chunks = [x[mask].split(256) for x in (states, ref_states, targets)]  # logits are large
-    by_token = []
-    for own, ref, ids in zip(*chunks, strict=True):
-        log_p = policy.logits(own).log_softmax(-1)  # (256, V)
-        ref_log_p = reference.logits(ref).log_softmax(-1)
-        logps = log_p[range(len(ids)), ids]
-        ref_logps = ref_log_p[range(len(ids)), ids]
-        kl = (ref_log_p.exp() * (ref_log_p - log_p)).sum(-1)
-        by_token.append(torch.stack([logps - ref_logps, kl, logps], dim=1))
-
-    by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
-    return torch.stack([reply.sum(0) for reply in by_reply], dim=1).view(3, 2, -1)
 
 
 def sample_entropy(
@@ -547,7 +569,7 @@ def make_toy(folder: Path, seed: int) -> None:
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances = every_logp(model, tokenizer).exp()
 
-    rows = []
+    rows = []  # 60,000 pairs to train on, and 1,000 to hold out
     for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
         first, second = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
         first_wins = torch.rand(len(first)) < torch.sigmoid(r[first] - r[second])  # DPO's Eq. 1
@@ -559,7 +581,7 @@ def make_toy(folder: Path, seed: int) -> None:
     Random(seed).shuffle(rows)
     pretrained.save(model, tokenizer, folder / "base")
     files.write_rows(rows[1000:], folder / "toy.jsonl")
-    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the same prompts, and other pairs
+    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the reader tests on these
 
 
 def __getattr__(name: str) -> Any:

@@ -63,7 +63,7 @@ class Config:
     num_iterations: int = 1  # mu, updates on each rollout (paper: 1)
     beta: float = 0.04  # weight of the KL term (paper: 0.04); 0 needs no reference model
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon
-    loss_type: Literal["grpo", "dr_grpo", "dapo"] = "grpo"  # the paper's, or a later variant
+    loss_type: Literal["grpo", "dr_grpo", "dapo"] = "grpo"  # the paper's, or a later loss
     temperature: float = 1.0  # for sampling, and so for every log-probability
     process: bool = False  # reward each line against the "steps" column (--reward may give lists)
     iterative: bool = False  # learn a reward model, and refresh it and the reference each round
@@ -73,7 +73,7 @@ class Config:
     max_steps: int | None = None  # rollouts to train on; 0 only evaluates
     learning_rate: float | None = None  # constant after the warm-up (paper: 1e-6)
     warmup_steps: int = 0  # steps over which the learning rate rises
-    batch_size: int | None = None  # prompts per step, over all ranks (paper: 1024)
+    batch_size: int | None = None  # prompts per step, over all ranks (paper: 1024, or 1024 / G)
     micro_batch_size: int | None = None  # completions in one forward pass of training
     generation_batch_size: int | None = None  # completions sampled at once (whole groups)
     max_completion_length: int | None = None  # tokens (paper: 1024)
@@ -152,7 +152,7 @@ def grpo_loss(
         loss = (per_token.sum(1) / mask.sum(1).clamp(min=1)).mean()
     elif loss_type == "dr_grpo":  # arXiv:2503.20783: divide by a constant instead
         loss = per_token.sum(1).mean() / (max_completion_length or T)
-    elif loss_type == "dapo":  # arXiv:2503.14476: each token weighs the same
+    elif loss_type == "dapo":  # arXiv:2503.14476, its loss alone: each token weighs the same
         loss = per_token.sum() / tokens
     else:
         raise ValueError(f"unknown loss_type {loss_type!r}")
@@ -179,7 +179,7 @@ def group_advantages(rewards: Tensor, *, scale: bool = True) -> Tensor:
 
     # Equal rewards must give exactly 0, but their mean may round, and the std would magnify that.
     # So subtract one of them first, which changes nothing else.
-    shifted = 1.0 * rewards - rewards[..., :1]
+    shifted = 1.0 * rewards - rewards[..., :1]  # as floats
     centred = shifted - shifted.mean(-1, keepdim=True)
     if not scale:
         return centred
@@ -200,13 +200,12 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if config.model is None:
             run.prepare(make_toy, config.seed)
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model)
-        policy = model or policy
+        policy, tokenizer = pretrained.load(config.model, ready=model)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         env = Environment(tokenizer, config)
         problems, held_out = data.read_problems(config, tokenizer, run, needs=env.gold_column)
 
-        # Line 1. The reference is a frozen copy of the policy as it starts.
+        # Algorithm 1, lines 1 and 3. The reference is a frozen copy of the policy as it starts.
         policy = devices.place(policy, device, config)
         reference = common.copy_of(policy).requires_grad_(False) if config.beta else None
         optimizer = make_optimizer(policy, config.learning_rate)
@@ -217,7 +216,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             config,
             policy=policy,
             optimizer=optimizer,
-            reference=reference if config.iterative or model else None,  # else it is --model
+            reference=reference if config.iterative or model else None,  # or it reloads
             reward_model=reward_model,
             past=past,
         )
@@ -310,23 +309,20 @@ class Environment:
         """G completions of each question in turn, and every reward function's score for each."""
         config = self.config
         G = 1 if greedy else config.num_generations
+        temperature = 0 if greedy else config.temperature
+        stop_ids = self.tokenizer.stop_ids
+        limit = config.max_completion_length
 
-        def sample(chunk: range) -> list[tuple[Sample, Row]]:
-            completions = common.generate(
-                policy,
-                prompts=[questions[i]["prompt_ids"] for i in chunk],
-                seeds=[(config.seed, i, *key) for i in chunk],
-                stop_ids=self.tokenizer.stop_ids,
-                max_new_tokens=config.max_completion_length,
-                temperature=0 if greedy else config.temperature,
-                samples=G,
-            )
+        def sample_and_grade(chunk: range) -> list[tuple[Sample, Row]]:
+            prompts = [questions[i]["prompt_ids"] for i in chunk]
+            seeds = [(config.seed, i, *key) for i in chunk]
+            completions = common.generate(policy, prompts, seeds, stop_ids, limit, temperature, G)
             rows = [questions[i] for i in chunk for _ in range(G)]
             return self.grade(rows, completions, step=key[0])
 
         # Each rank samples whole groups for its share of the questions, and all get the results.
         size = max(1, config.generation_batch_size // G)
-        graded = common.share_out(sample, range(len(questions)), size)
+        graded = common.share_out(sample_and_grade, range(len(questions)), size)
         return [sample for sample, _ in graded], [scores for _, scores in graded]
 
     def grade(self, rows: list[Row], completions: list[Ids], step: int) -> list[tuple[Sample, Row]]:
@@ -340,17 +336,24 @@ class Environment:
         return graded
 
     def combine(self, scores: Row, completion: Ids) -> tuple[list[float], list[int]]:
-        """The weighted sum of the functions' scores, at each token where a step ends."""
-        total: dict[int, float] = {}  # by step; counted from the end, so that -1 is the last
-        ends = [len(completion) - 1]
-        for weight, score in zip(self.functions.weights, scores.values(), strict=True):
-            if isinstance(score, list):  # process supervision: one reward per line
-                ends = line_ends(self.tokenizer, completion, len(score))
-                for j, reward in enumerate(score, start=-len(score)):
-                    total[j] = total.get(j, 0) + weight * reward
-            elif score is not None:  # None means that the function does not apply
-                total[-1] = total.get(-1, 0) + weight * score
-        return [total[j] for j in sorted(total)], ends
+        """The weighted sum of the functions' scores. None means that a function does not apply."""
+        pairs = zip(self.functions.weights, scores.values(), strict=True)
+        applied = [(weight, score) for weight, score in pairs if score is not None]
+        if not applied:
+            return [], [len(completion) - 1]
+
+        # Under process supervision a score is a list, with a reward per line.
+        lengths = {len(score) for _, score in applied if isinstance(score, list)}
+        require(len(lengths) < 2, f"the reward functions count {sorted(lengths)} lines in one text")
+        ends = line_ends(self.tokenizer, completion, *lengths) if lengths else [len(completion) - 1]
+
+        rewards = [0.0] * len(ends)
+        for weight, score in applied:
+            if isinstance(score, list):
+                rewards = [r + weight * line for r, line in zip(rewards, score, strict=True)]
+            else:  # an outcome's reward comes at the last step
+                rewards[-1] += weight * score
+        return rewards, ends
 
     def describe(self, samples: list[Sample], scores: list[Row]) -> Row:
         rewards = [fmean(s.rewards) for s in samples if s.rewards]
@@ -372,7 +375,7 @@ class Environment:
                 "prompt": questions[i // self.config.num_generations]["prompt"],
                 "completion": self.tokenizer.decode(sample.completion),
                 "rewards": scores[i],
-                "reward": sum(sample.rewards) if sample.rewards else None,
+                "reward": fmean(sample.rewards) if sample.rewards else None,  # over its steps
                 "advantage": advantages[i][0].item(),  # its first token's
             }
             records.append(record)
@@ -396,6 +399,7 @@ def token_advantages(group: list[Sample], config: Config) -> list[Tensor]:
     rewards = [group[i].rewards for i in scored]
     scale = config.loss_type != "dr_grpo"
     if all(len(steps) == 1 for steps in rewards):
+        # Outcome supervision, the default: one advantage per completion, for each of its tokens.
         found = list(group_advantages(torch.tensor(rewards).flatten(), scale=scale))
     else:
         found = process_advantages(rewards, [group[i].ends for i in scored], scale=scale)
@@ -431,11 +435,16 @@ def update_policy(
             if iteration == 0:  # line 6: until its first update, the policy is the old policy
                 old_logps[micro] = logps.detach()
 
+            # So at first the ratio is 1 and the clip is idle. But the ratio's gradient is not 0:
+            # it is that of log pi, which makes this the policy gradient.
+            old = old_logps[micro]
+            ref = ref_logps[micro] if reference else old
+            A = pad_sequence([advantages[i] for i in micro], batch_first=True)  # (B, T)
             loss, metrics = grpo_loss(
                 logps,
-                old_logps[micro],
-                ref_logps[micro] if reference else old_logps[micro],
-                pad_sequence([advantages[i] for i in micro], batch_first=True).to(logps.device),
+                old,
+                ref,
+                A.to(logps.device),
                 mask,
                 beta=config.beta,
                 epsilon=config.epsilon,
@@ -511,17 +520,17 @@ def step_reward(completions: list[str], steps: list[str], **_: Any) -> list[list
     return rewards
 
 
-def line_ends(tokenizer: Tokenizer, completion: Ids, rewards: int) -> list[int]:
+def line_ends(tokenizer: Tokenizer, completion: Ids, count: int) -> list[int]:
     """index(j): a line ends on the token that holds its newline, and the last on the last token."""
     ends = []
     for t, token in enumerate(completion):
         ends += [t] * tokenizer.decode([token]).count("\n")
-    if tokenizer.decode(completion).endswith("\n") and rewards <= len(ends):
+    if tokenizer.decode(completion).endswith("\n") and count <= len(ends):
         ends.pop()  # an empty last line need not be rewarded
     ends.append(len(completion) - 1)
 
-    mismatch = f"the reward function: {rewards} step rewards for {len(ends)} lines"
-    require(rewards == len(ends), mismatch)
+    mismatch = f"the reward function: {count} step rewards for {len(ends)} lines"
+    require(count == len(ends), mismatch)
     return ends
 
 
@@ -560,7 +569,8 @@ def train_reward_model(model: RewardModel, new: list[Sample], past: list, config
     samples = new + [Sample(*old) for old in replayed]
     past += [tuple(sample) for sample in new]  # as plain tuples, which a checkpoint can hold
 
-    optimizer = make_optimizer(model, max(2e-5, config.learning_rate))  # the paper's, at least
+    learning_rate = max(2e-5, config.learning_rate)  # the paper's, or the policy's if higher
+    optimizer = make_optimizer(model, learning_rate)
     size = config.batch_size * config.num_generations
     for step in range(1, math.ceil(len(samples) / size) + 1):
         batch = common.batch_at(samples, step, size, config.seed)

@@ -16,6 +16,7 @@ Where we differ from the paper:
 - It gives no formulas for PPO. Ours follow arXiv:1707.06347, and whiten advantages over a rollout.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
 - SFT has no dropout or pretraining text, and PPO no weight average. We clip the gradient's norm.
+- A reply that is cut off before it ends loses --missing-eos-penalty from its reward.
 - The alignment tax (Sec. 4.2), what PPO costs other skills, is for us a rise in pretraining loss.
 
 Shapes: B rows, T tokens of a reply, N tokens in all, K replies to one prompt.
@@ -74,13 +75,13 @@ class Config:
     ptx_ratio: int = 1  # pretraining examples per episode (paper: 8)
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon, and a value's change to +- epsilon
     lam: float = 0.95  # GAE's lambda, from arXiv:2009.01325
-    num_mini_batches: int = 4  # updates that share one rollout out among them (paper: 8)
+    num_mini_batches: int = 4  # updates per rollout, each on its own part (paper: 8)
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
 
-    ppo_steps: int | None = None  # rollouts (paper: 500); it lifts a CPU's cap on steps 1 and 2
-    max_steps: int | None = None  # in place of that, and a cap on steps 1 and 2; 0 only evaluates
-    batch_size: int | None = None  # prompts per step, over all ranks (paper: 32, 64 and 512)
+    ppo_steps: int | None = None  # rollouts (paper: 500); it lifts a CPU's cap on SFT and RM
+    max_steps: int | None = None  # overrides that, and caps SFT and RM; 0 only evaluates
+    batch_size: int | None = None  # prompts per batch, over all ranks (paper: 32, 64 and 512)
     micro_batch_size: int | None = None  # rows in a training pass; 8 times as many are sampled
     max_completion_length: int | None = None  # tokens that PPO samples (paper: 1024)
     max_length: int | None = None  # tokens of a prompt and its reply, and of a pretraining example
@@ -118,6 +119,8 @@ STAGES = ["sft", "rm", "ppo"]
 
 
 class Example(NamedTuple):
+    """Pretraining text fits here too: its first token is the prompt, and the rest is the reply."""
+
     prompt: Ids
     replies: list[Ids]  # a demonstration has one, and a ranking has K, best first
     labels: list[float]  # for each reply of a ranking: higher is better, and equal is a tie
@@ -127,7 +130,7 @@ class Example(NamedTuple):
 class Models:
     tokenizer: Tokenizer
     policy: Transformer  # pi_SFT after step 1, and pi_RL after step 3
-    reward: "RewardModel" = None  # frozen after step 2
+    reward: "RewardModel" = None  # no longer trained after step 2
     reference: Transformer = None  # pi_SFT, frozen
     value: "RewardModel" = None  # starts as the reward model, and is trained beside the policy
 
@@ -139,7 +142,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
 
-    with Run(config, "instructgpt") as run:  # the output folder, with a subfolder for each step
+    with Run(config, "instructgpt") as run:  # the output folder, with a subfolder for each stage
         is_demo = config.model is None
         if is_demo:
             run.prepare(make_toy)
@@ -147,7 +150,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         models, config = load_models(config, model, device)
         # Each is a list of Examples by stage. No stage trains on a prompt that any tests on.
         rows, tests = data.read_stages(sources, config, models.tokenizer, Example, run)
-        run.track(config)  # the flags alone: each step has its own checkpoint
+        run.track(config)  # the flags alone: each stage has its own checkpoint
         if is_demo:
             pretrain(run, models, rows["pretrain"], config)
 
@@ -314,7 +317,7 @@ def learn_rankings(model: RewardModel, batch: list[Example], config: Config) -> 
     parts = []
     for micro in common.my_chunks(batch, config.micro_batch_size):
         loss, metrics = rank_replies(model, micro)
-        share = len(micro) / len(batch)
+        share = len(micro) / len(batch)  # each has a pair: the reader skips a ranking of ties
         (share * loss).backward()
         parts.append({"loss": share * loss.detach(), "accuracy": share * metrics["accuracy"]})
     return common.add_up(parts)
@@ -344,6 +347,8 @@ def centre(model: RewardModel, rows: list[Example], config: Config) -> None:
 #
 # Eq. 2:  maximise  E[r(x, y) - beta log(pi_RL(y | x) / pi_SFT(y | x))] + gamma E[log pi_RL(text)]
 #
+# Here gamma is a weight, not a discount.
+#
 # An episode is one reply, and each of its tokens is an action. A value model V guesses the reward
 # still to come, and a token's advantage is how much better things went after it than V expected.
 
@@ -363,7 +368,8 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[T
     rewards = rewards.where(mask.bool(), 0)
     values = values.where(mask.bool(), 0)
     next_values = F.pad(values[:, 1:], (0, 1))
-    advantages = rewards + next_values - values  # delta_t: the surprise at token t
+    deltas = rewards + next_values - values  # the surprise at each token
+    advantages = deltas.clone()
     for t in reversed(range(mask.size(1) - 1)):
         advantages[:, t] += lam * advantages[:, t + 1]
     return advantages, advantages + values
@@ -380,14 +386,14 @@ def policy_loss(logps: Tensor, old: Tensor, A: Tensor, *, epsilon: float) -> tup
 
 
 def value_loss(V: Tensor, old: Tensor, returns: Tensor, *, epsilon: float) -> Tensor:
-    """Half the squared error, (N,). A value that has come epsilon nearer earns no more."""
+    """The mean of half the squared error. Moving over epsilon from the old value earns no more."""
     error = (V - returns) ** 2
     clipped_error = (V.clamp(old - epsilon, old + epsilon) - returns) ** 2
     return 0.5 * torch.maximum(error, clipped_error).mean()
 
 
 def train_ppo(run: Run, name: str, models: Models, rows: Row, tests: Row, config: Config) -> None:
-    models.value = common.copy_of(models.reward)
+    models.value = common.copy_of(models.reward)  # its head's bias stays fixed
     optimizer = make_optimizer(models.policy)
     value_optimizer = make_optimizer(models.value)
     value_optimizer.param_groups[0]["lr"] = config.rm_learning_rate
@@ -427,7 +433,7 @@ def train_ppo(run: Run, name: str, models: Models, rows: Row, tests: Row, config
 class Episode(NamedTuple):
     prompt: Ids
     reply: Ids
-    score: float  # r(x, y)
+    score: float  # r(x, y), less any missing_eos_penalty
     logps: Tensor  # (T,) under the policy that sampled them
     ref_logps: Tensor  # (T,)
     values: Tensor  # (T,)
@@ -450,7 +456,7 @@ def rollout(models: Models, rows: list[Example], step: int, config: Config) -> l
         logps, _ = common.completion_logps(models.policy, *inputs)
         ref_logps, _ = common.completion_logps(models.reference, *inputs)
         scores = models.reward(prompts, replies).tolist()
-        values = models.value.values(prompts, replies)
+        values = models.value.values(prompts, replies)[:, :-1]  # (B, T), before each token
 
         for i, reply in enumerate(replies):
             if reply[-1] not in stop_ids:  # the reward model never saw a reply that was cut off
@@ -593,11 +599,11 @@ def load_models(
 ) -> tuple[Models, Config]:
     """The policy and any --reward-model, and the flags that suit them."""
     if config.model:
-        policy, tokenizer = pretrained.load(config.model)
+        policy, tokenizer = pretrained.load(config.model, ready=model)
     else:
         torch.manual_seed(config.seed)
-        policy, tokenizer = Transformer(TOY_SHAPE), byte_tokenizer()
-    policy = model or policy
+        policy = model or Transformer(TOY_SHAPE)
+        tokenizer = byte_tokenizer()
 
     defaults = dict(DEFAULTS)
     if config.ppo_steps:  # a CPU's cap must not overrule it
@@ -652,7 +658,8 @@ def evaluate(stage: str, models: Models, tests: Row, config: Config, step: int =
         return held_out_rankings(models.reward, rows, config)
 
     ours = rollout(models, rows, 0, config)
-    rivals = rollout(replace(models, policy=models.reference), rows, 2**31, config)  # other draws
+    other_draws = 2**31  # a step number, which only seeds the samples
+    rivals = rollout(replace(models, policy=models.reference), rows, other_draws, config)
     decode = models.tokenizer.decode
     say_samples(step, [(decode(e.prompt), decode(e.reply)) for e in ours[:3]])
     figures = describe(ours)

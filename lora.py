@@ -16,9 +16,10 @@ added into the matrix so that inference costs no more, and one base model can se
 
 Where we differ from the paper, whose values in Config are GPT-2's (Table 11):
 - A starts uniform, as in the authors' code, and not Gaussian. Eq. 2's sum is a mean over tokens.
-- We clip gradients, and have no label smoothing, and by default no decay, warm-up or dropout.
+- We clip gradients, and have no label smoothing. By default the learning rate is constant, and
+  there is no weight decay or dropout.
 
-Shapes: a matrix maps k inputs to d outputs, and r is the rank. B rows of T tokens make a batch.
+Shapes: a matrix maps k inputs to d outputs, and r is the rank. A sequence has T tokens.
 """
 
 import math
@@ -113,7 +114,10 @@ class Update(NamedTuple):
 
 
 class LoRALinear(nn.Module):
-    """Eq. 3:  h = W0 x + (alpha / r) B A x. It takes the place of a Linear, and shares its W0."""
+    """Eq. 3, with the scale from the text after it:  h = W0 x + (alpha / r) B A x.
+
+    It takes the place of a Linear, and shares its W0.
+    """
 
     def __init__(self, base: nn.Linear, update: Update, dropout: float = 0.0) -> None:
         super().__init__()
@@ -121,7 +125,7 @@ class LoRALinear(nn.Module):
         self.A, self.B, self.scale = update
         self.dropout = dropout
         self.merged = False
-        self.transposed = is_conv1d(base)
+        self.transposed = is_conv1d(base)  # only in transformers' GPT-2
         self.kind = type(base) if self.transposed else nn.Linear
         self.to(base.weight.device).train(base.training)
 
@@ -168,10 +172,13 @@ def add_lora(
 
 
 def merge_lora(model: nn.Module, merged: bool = True) -> nn.Module:
-    """Sec. 4.1: W = W0 + dW, which adds no latency. To train on, `merged=False` subtracts it."""
+    """Sec. 4.1: W = W0 + dW, which adds no latency. To train on, `merged=False` subtracts it.
+
+    A 16-bit model becomes fp32, since a small dW would round away.
+    """
     for layer in layers_of(model, LoRALinear).values():
         if layer.merged != merged:
-            if layer.weight.itemsize < 4:  # in 16 bits, a small dW would round away
+            if layer.weight.itemsize < 4:
                 model.float()
             matrix_of(layer).data.add_(layer.delta(), alpha=1 if merged else -1)
             layer.merged = merged
@@ -197,7 +204,7 @@ def set_adapter(model: nn.Module, adapter: Adapter, dropout: float = 0.0) -> nn.
     for name, layer in layers_of(model, LoRALinear).items():
         model.set_submodule(name, layer.plain())
 
-    model.requires_grad_(False)
+    model.requires_grad_(False)  # W0 is frozen. A and B are attached after this, so they train
     for name, update in adapter.items():
         base: Any = model.get_submodule(name)
         model.set_submodule(name, LoRALinear(base, update, dropout))
@@ -267,7 +274,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     with Run(config, "lora") as run:  # the output folder: log, checkpoints and results
         if config.model is None:
             return demo(config, run)
-        base, tokenizer = pretrained.load(config.model)
+        base, tokenizer = pretrained.load(config.model, ready=model)
         uses_lora = config.lora_r or config.adapter
         defaults = DEFAULTS if uses_lora else DEFAULTS | FULL_DEFAULTS
         config = flags.fill_defaults(config, defaults, base, device)
@@ -275,8 +282,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         config = flags.count_steps(config, len(rows))
 
         torch.manual_seed(config.seed)  # for A
-        model = devices.place(model or adapt(base, config), device, config)
-        del base  # if a ready model took its place
+        model = model or adapt(base, config)
+        devices.place(model, device, config)
         if config.fsdp:
             shard(model, common.world_size())
         optimizer = make_optimizer(model, config.learning_rate, config.weight_decay)
@@ -343,8 +350,8 @@ def target_logp(model: Transformer, rows: Sequence[list[Span]]) -> Tensor:
     """Eq. 2: the sum of log p(token | all before it) over the rows' target tokens."""
     spans = [span for row in rows for span in row]
     prompts = [span.prompt for span in spans]
-    logps, _ = common.completion_logps(model, prompts, [span.rest for span in spans])  # (B, T)
-    is_target = common.pad([span.is_target for span in spans], False)  # (B, T)
+    logps, _ = common.completion_logps(model, prompts, [span.rest for span in spans])
+    is_target = common.pad([span.is_target for span in spans], False)  # (spans, T), as logps
     return logps[is_target].sum()
 
 
@@ -354,7 +361,7 @@ def count_targets(rows: Sequence[list[Span]]) -> int:
 
 def backward(model: Transformer, batch: list[list[Span]], config: Config) -> Row:
     """Give the model this rank's part of the batch's gradient. Returns the batch's loss."""
-    keep_whole(model, False)  # with --fsdp, evaluation has gathered the shards
+    keep_whole(model, False)  # only with --fsdp: shard again what evaluation gathered
     model.train()  # which turns on any dropout
 
     # Dividing by the whole batch's count makes every token weigh the same, in any micro-batch.
@@ -458,7 +465,7 @@ def sizes_of(optimizer: torch.optim.Optimizer) -> Row:
     }
 
 
-# ---- Sec. 7: why a small rank is enough --------------------------------------------------------
+# ---- Sec. 7: why a small rank is enough. experiments/lora_subspaces.py uses these --------------
 
 
 def subspace_similarity(A: Tensor, other: Tensor, i: int, j: int) -> float:
@@ -505,7 +512,7 @@ def compare_runs(folder: Path, summaries: Row) -> None:
     table = {}
     history = []
     for name, summary in summaries.items():
-        file = min((folder / name).glob("*/*.safetensors"))  # the adapter, or else the model
+        file = min((folder / name).glob("*/*.safetensors"))  # adapter/ sorts before model/
         table[name] = {
             "loss before": summary["before"].get("loss"),
             "after": summary["after"].get("loss"),

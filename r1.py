@@ -11,13 +11,14 @@ its reasoning is hard to read. R1 mends that in four stages, and then teaches sm
     2.3.1   cold-start      the base        readable traces                 fine_tune
     2.3.2   reasoning-rl    cold-start      also language consistency       reinforce
     2.3.3   rejection-sft   the base        the best samples, general rows  reject, fine_tune
-    2.3.4   final-rl        rejection-sft   also preferences, if general    reinforce
+    2.3.4   final-rl        rejection-sft   also rewards on general prompts reinforce
     2.4     distill         the student     rejection-sft's rows            fine_tune
 
 Where we differ from the paper:
 - Its Eqs. 1-2 print ratios of whole outputs, which would overflow. We take GRPO's token mean.
 - A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
-- The last RL stage mixes general prompts in all along, and the paper only late.
+- The last RL stage mixes general prompts in all along, and the paper only late. Their reward is a
+  function that you supply, where the paper learns a model of preferences.
 
 Shapes: G completions per group, B completions in a micro-batch, T tokens.
 """
@@ -72,7 +73,7 @@ class Config:
 
     num_generations: int = 8  # G, completions per prompt (paper: 16)
     beta: float = 0.001  # weight of the KL term (paper: 0.001); 0 needs no reference model
-    epsilon: float = 0.2  # of the clip (paper: 10); with one update, the ratio stays 1 anyway
+    epsilon: float = 0.2  # of the clip (paper: 10, in reasoning-rl); one update never reaches it
     temperature: float = 1.0  # of training's samples; evaluation's is 0.6
     reference_steps: int = 400  # the reference becomes the policy every so many steps (paper: 400)
     language_weight: float = 1.0  # of the language reward (paper: 1)
@@ -137,7 +138,7 @@ def group_advantages(rewards: Tensor) -> Tensor:
     """
     # Equal rewards must give exactly 0, but their mean may round, and the std would magnify that.
     # So subtract one of them first, which changes nothing else.
-    shifted = 1.0 * rewards - rewards[..., :1]
+    shifted = 1.0 * rewards - rewards[..., :1]  # as floats
     centred = shifted - shifted.mean(-1, keepdim=True)
     return centred / (shifted.std(-1, keepdim=True) + 1e-8)
 
@@ -152,7 +153,7 @@ def grpo_loss(
     beta: float,
     epsilon: float,
 ) -> tuple[Tensor, Row]:
-    """Minus Eq. 1:  J = the mean over completions of the mean over their tokens of
+    """Minus Eq. 1, token by token as in DeepSeekMath: a mean over completions, of their means of
 
     min(ratio * A, clip(ratio, 1 - epsilon, 1 + epsilon) * A) - beta * KL
     """
@@ -227,7 +228,10 @@ def fresh(model: LM) -> LM:
 
 
 def split_reply(text: str) -> tuple[str, str]:
-    """The reasoning, and the summary after it. Reasoning that never ends has no summary."""
+    """The reasoning, and the summary after it.
+
+    Reasoning that never ends has no summary, and a reply with no tags is all summary.
+    """
     reasoning, _, rest = text.rpartition("</think>")
     if "<think>" in rest:
         reasoning, rest = text, ""
@@ -308,7 +312,11 @@ def total_reward(sample: Row, config: Config) -> float:
 class Task:
     """Puts prompts to a model, and grades what it writes.
 
-    A sample is its row, with its "completion", its rewards, and "ids" of its prompt and reply.
+    A row has a "prompt", perhaps an "answer", and "is_general" if it needs no reasoning.
+    A sample is a row with more columns, so that a good one can serve as a row for SFT:
+
+        "completion": "<think>...", "ids": (prompt, reply), "length": 31,
+        "accuracy": 1, "bonus": 0, "format": 1, "consistency": 0.8, "rewards": {the raw scores}
     """
 
     config: Config
@@ -334,54 +342,46 @@ class Task:
     def rollout(self, model: LM, rows: list, G: int, temperature: float, key: list) -> list[Row]:
         """G graded samples of each row in turn. `key` begins with the step, and seeds them."""
         policy, tokenizer = model
+        stop_ids = tokenizer.stop_ids
+        limit = self.config.max_completion_length
 
-        def sample(chunk: range) -> list[Row]:
-            asked = [self.ask(tokenizer, rows[i]) for i in chunk]
-            replies = common.generate(
-                policy,
-                prompts=[prompt for prompt, _ in asked],
-                seeds=[(self.config.seed, i, *key) for i in chunk],
-                stop_ids=tokenizer.stop_ids,
-                max_new_tokens=self.config.max_completion_length,
-                temperature=temperature,
-                samples=G,
-            )
+        def sample_and_grade(chunk: range) -> list[Row]:
+            prompts, openings = zip(*(self.ask(tokenizer, rows[i]) for i in chunk), strict=True)
+            seeds = [(self.config.seed, i, *key) for i in chunk]
+            replies = common.generate(policy, prompts, seeds, stop_ids, limit, temperature, G)
             samples = []
-            for i, (prompt, opening), group in zip(
-                chunk, asked, groups_of(replies, G), strict=True
-            ):
-                texts = [opening + tokenizer.decode(ids).strip() for ids in group]
-                graded = self.grade(rows[i], texts, group, step=key[0])
+            for j, group in enumerate(groups_of(replies, G)):
+                row = rows[chunk[j]]
+                texts = [openings[j] + tokenizer.decode(ids).strip() for ids in group]
+                graded = self.grade(row, texts, group, step=key[0])
                 for reply, marks in zip(group, graded, strict=True):
-                    samples.append(rows[i] | marks | {"ids": (prompt, reply), "length": len(reply)})
+                    samples.append(row | marks | {"ids": (prompts[j], reply), "length": len(reply)})
             return samples
 
         # Each rank samples whole groups for its share of the rows, and all get the results.
         size = max(1, 8 * self.config.micro_batch_size // G)
-        return common.share_out(sample, range(len(rows)), size)
+        return common.share_out(sample_and_grade, range(len(rows)), size)
 
     def grade(self, row: Row, texts: list[str], ids: Any = None, step: int = 0) -> list[Row]:
         """The rewards of one row's completions."""
         # Sec. 2.3.4: a general reply is judged by its summary, which leaves the reasoning free.
         kind = "general" if row["is_general"] else "accuracy"
         judged = [split_reply(text)[1] for text in texts] if row["is_general"] else texts
-        grader = self.graders[kind]
-        scores = grader.call([row] * len(texts), judged, ids or [[]] * len(texts), step)
+        grader = self.graders[kind]  # one function, or a user's several, each with a weight
+        by_function = grader.call([row] * len(texts), judged, ids or [[]] * len(texts), step)
         formats = format_reward(texts)
         languages = language_reward(texts, [row["prompt"]] * len(texts))
 
         graded = []
         for i, text in enumerate(texts):
-            own: Row = {name: values[i] for name, values in scores.items()}
-            is_number = all(not isinstance(score, list) for score in own.values())
-            require(is_number, "the reward function must give one number per completion")
-            weighted = zip(grader.weights, own.values(), strict=True)
-            total = sum(weight * (score or 0.0) for weight, score in weighted)  # None adds nothing
-            marks = {kind: total}
-            if grader.uses("accuracy"):  # pass@1 and `reject` go by the rule's verdict alone
-                marks = {"accuracy": own["accuracy"], "bonus": total - own["accuracy"]}
-            rules = {"format": formats[i], "consistency": languages[i]}
-            graded.append({"completion": text, **marks, **rules, "rewards": rules | own})
+            by_rule = {"format": formats[i], "consistency": languages[i]}
+            scores: Row = {name: values[i] for name, values in by_function.items()}
+            sample: Row = {"completion": text, **by_rule, "rewards": by_rule | scores}
+            sample[kind] = weighted_sum(grader.weights, scores)
+            if grader.uses("accuracy"):  # pass@1 and `reject` must go by that rule's verdict alone
+                sample["bonus"] = sample["accuracy"] - scores["accuracy"]
+                sample["accuracy"] = scores["accuracy"]
+            graded.append(sample)
         return graded
 
     def evaluate(self, model: LM, step: int = 0) -> Row:
@@ -396,6 +396,15 @@ class Task:
             figures[f"cons@{k}"] = fmean(sample["accuracy"] for sample in winners)
             say_samples(step, [(sample["prompt"], sample["completion"]) for sample in winners[:2]])
         return figures
+
+
+def weighted_sum(weights: list[float], scores: Row) -> float:
+    total = 0.0
+    for weight, (name, score) in zip(weights, scores.items(), strict=True):
+        require(not isinstance(score, list), f"the reward {name} must give one number per reply")
+        if score is not None:  # None means that the function does not apply
+            total += weight * score
+    return total
 
 
 def groups_of(items: list, G: int) -> list[list]:
@@ -485,7 +494,7 @@ def grpo_backward(
         prompts, replies = zip(*(samples[i]["ids"] for i in micro), strict=True)
         logps, mask = common.completion_logps(policy, prompts, replies, config.temperature)
         ref = logps
-        if reference and config.beta:
+        if reference:
             ref, _ = common.completion_logps(reference, prompts, replies, config.temperature)
 
         # There is one update per rollout, so the old policy is the policy. The ratio is then 1,
@@ -529,7 +538,10 @@ def optimizer_step(optimizer: torch.optim.Optimizer, learning_rate: float) -> Ro
 
 
 def reject(task: Task, teacher: LM, rows: list[Row], general: list[Row], file: Path) -> list[Row]:
-    """Rejection sampling: keep the samples that are right and readable, and add `general`."""
+    """Rejection sampling: keep the samples that are right and readable, and add `general`.
+
+    Nothing asks for reasoning as such: a right answer with an empty <think> passes too.
+    """
     config = task.config
     if file.exists():  # from before --resume
         return files.read_rows(str(file), [])
@@ -586,7 +598,7 @@ def fine_tune(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
         for step in stage.steps(steps, show=["loss"]):
             batch = common.batch_at(rows, step, config.batch_size, config.seed)
             metrics = sft_backward(model, batch, task)
-            decay = 0.55 + 0.45 * math.cos(math.pi * step / planned)  # from 1 to 0.1
+            decay = 0.55 + 0.45 * math.cos(math.pi * step / planned)  # ends at 0.1
             metrics |= optimizer_step(optimizer, config.sft_learning_rate * decay)
 
             stage.report(metrics)
@@ -598,7 +610,7 @@ def fine_tune(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
 
 
 def sft_backward(model: LM, rows: list[Row], task: Task) -> Row:
-    """The gradient of -log pi, as a mean over the completions' tokens. It counts those it cuts."""
+    """The gradient of -log pi, as a mean over the completions' tokens. Counts the cut ones too."""
     policy, tokenizer = model
     prompts = []
     replies = []
@@ -648,17 +660,19 @@ def check(config: Config) -> None:
 def set_up(
     run: Run, config: Config, model: Transformer | None, device: torch.device
 ) -> tuple[LM, LM, Task, Row]:
-    """The base model, the student or teacher (else the base again), the task, and all the rows."""
+    """The base model, the other one, the task, and the rows to train on, by the flag of their file.
+
+    The other model is --student or --teacher, or else the base again.
+    """
     is_demo = config.model is None
     if is_demo:
         config = replace(config, **run.prepare(make_toy, config.seed))
-    network, tokenizer = pretrained.load(config.model)
-    base = second = model or network, tokenizer
+    base = other = pretrained.load(config.model, ready=model)
     if config.teacher or config.student:
-        second = pretrained.load(config.teacher or config.student)
-        second[1].adopt_transcript()  # if it has no chat template
-        second[1].set_template_kwargs(config.chat_template_kwargs)
-        context = second[0].config.max_position_embeddings
+        other = pretrained.load(config.teacher or config.student)
+        other[1].adopt_transcript()  # if it has no chat template
+        other[1].set_template_kwargs(config.chat_template_kwargs)
+        context = other[0].config.max_position_embeddings
         config = replace(config, max_length=min(config.max_length, context))
 
     defaults = dict(DEFAULTS)
@@ -669,19 +683,19 @@ def set_up(
     task = Task(config, config.reward, echo_reward if is_demo else config.general_reward, tests=[])
     rows, task.tests = data.read_reasoning(
         config,
-        tokenizer,
+        base[1],
         run,
         needs_answer=task.graders["accuracy"].uses("accuracy"),
         test_general="general" in task.graders,
     )
     run.track(config)  # the flags alone: each stage has its own checkpoint
     if is_demo:
-        pretrain(run, base, second, rows["data"] + rows["general_data"], task)
-    return base, second, task, rows
+        pretrain(run, base, other, rows["data"] + rows["general_data"], task)
+    return base, other, task, rows
 
 
-def train_one_stage(run: Run, model: LM, second: LM, task: Task, rows: Row) -> Row:
-    """One line of the recipe. --model is what the stage starts from."""
+def train_one_stage(run: Run, model: LM, other: LM, task: Task, rows: Row) -> Row:
+    """One line of the recipe. It starts from --model, and `other` is its student or teacher."""
     name = task.config.stage
     if name in ("zero", "reasoning-rl"):
         reinforce(run, name, fresh(model), rows["data"], task)
@@ -690,12 +704,12 @@ def train_one_stage(run: Run, model: LM, second: LM, task: Task, rows: Row) -> R
     elif name == "cold-start":
         fine_tune(run, name, fresh(model), rows["data"], task)
     elif name == "rejection-sft":
-        devices.place(second[0], devices.pick_device(task.config.device), task.config)
+        devices.place(other[0], devices.pick_device(task.config.device), task.config)
         file = run.path / "rejection-sft/rows.jsonl"
-        best = reject(task, second, rows["data"], rows["general_data"], file)
+        best = reject(task, other, rows["data"], rows["general_data"], file)
         fine_tune(run, name, fresh(model), best, task)
     else:
-        fine_tune(run, name, second, rows["data"], task)
+        fine_tune(run, name, other, rows["data"], task)
     return report(run, first=name, last=name)
 
 

@@ -108,7 +108,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
 #
 # yw is the chosen reply, and yl the rejected. Everything is given the prompt x.
 #
-# Eq. 7     At each prefix s, maximise the reference's advantage of the next token z, within a KL:
+# Eq. 7     At each prefix s, maximise the reference's advantage of the next token z, less a KL:
 #           E A(s, z) - beta KL(pi || pi_ref). Here Q(s, z) is the reward that pi_ref can expect
 #           after z, and A(s, z) is Q(s, z) less the value of s, which is Q's mean under pi_ref.
 # Eqs. 8, 9 As in DPO, the best policy is pi = pi_ref exp(Q / beta) / Z(s), and so
@@ -117,7 +117,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
 #           But subtracting the value removes it, and leaves a KL in its place:
 #           A(s, z) = beta log(pi / pi_ref) + beta KL(pi_ref || pi), the forward direction.
 # Eq. 11    Bradley-Terry compares two replies' sums of advantages: log-ratio plus sequential KL.
-# Eq. 12    So p(yw > yl) = sigmoid(u - delta): u is DPO's margin, and delta the gap between KLs.
+# Eq. 12    So p(yw > yl) = sigmoid(u - delta): u is DPO's margin, and delta is beta times
+#           yl's sequential KL less yw's.
 
 
 def sequential_kl(logits: Tensor, ref_logits: Tensor, mask: Tensor) -> Tensor:
@@ -147,7 +148,7 @@ def tdpo_loss(
     margins = chosen_rewards - rejected_rewards  # Eq. 13
     if variant == 1:  # Eq. 14. Its gradient lowers the rejected reply's KL, but raises the chosen's
         delta = beta * (rejected_kl - chosen_kl)
-    elif variant == 2:  # Eq. 18 stops that second gradient. Eq. 17's alpha multiplies beta
+    elif variant == 2:  # Eqs. 17, 18: no gradient passes through the chosen reply's KL
         delta = alpha * beta * (rejected_kl - chosen_kl.detach())
     else:
         raise ValueError(f"variant must be 1 or 2, not {variant!r}")
@@ -169,7 +170,7 @@ def tdpo_loss(
 
 class Pair(NamedTuple):
     prompt: Ids
-    chosen: Ids
+    chosen: Ids  # a reply ends with the stop token, which is scored too
     rejected: Ids
     row: int = 0  # its place in its file
 
@@ -185,8 +186,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if config.model is None:
             run.prepare(make_toy, config.seed)
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model)
-        policy = model or policy
+        policy, tokenizer = pretrained.load(config.model, ready=model)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         pairs, held_out = data.read_pairs(config, tokenizer, Pair, run)
         config = flags.count_steps(config, len(pairs))
@@ -204,7 +204,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             config,
             policy=policy,
             optimizer=optimizer,
-            reference=reference if config.sft_steps or model else None,  # else it loads again
+            reference=reference if config.sft_steps or model else None,  # or it reloads
         )
         if not run.resumed:
             run.before = evaluate(policy, reference, tokenizer, held_out, config)
@@ -258,7 +258,7 @@ def backward(
     config: Config,
 ) -> Row:
     """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
-    keep_whole(policy, False)  # with --fsdp, evaluation has gathered the shards
+    keep_whole(policy, False)  # only with --fsdp: shard again what evaluation gathered
     keep_whole(reference, False)
 
     parts = []
@@ -280,48 +280,6 @@ def both_sides(pairs: Sequence[Pair]) -> tuple[list[Ids], list[Ids]]:
     chosen = [pair.chosen for pair in pairs]
     rejected = [pair.rejected for pair in pairs]
     return prompts + prompts, chosen + rejected
-
-
-def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
-    """Each reply's log(pi / pi_ref), sequential KL and log pi, (3, 2, B)."""
-    prompts, replies = both_sides(pairs)
-    targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
-    tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
-    ref_states = common.completion_states(reference, prompts, tails)  # (2B, T, D)
-    states = common.completion_states(policy, prompts, tails)
-    scores = logratio_and_kl(states, ref_states, policy.logits, reference.logits, targets)
-    return torch.stack(scores).view(3, 2, -1)
-
-
-def logratio_and_kl(
-    states: Tensor,  # (B, T, D) the policy's last hidden states
-    ref_states: Tensor,  # (B, T, D) the reference's
-    head: Callable[[Tensor], Tensor],  # the policy's states -> logits
-    ref_head: Callable[[Tensor], Tensor],
-    targets: Tensor,  # (B, T) the token that each state predicts, or -1 outside the reply
-    *,
-    chunk_size: int = 256,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each reply's log(pi / pi_ref), its `sequential_kl`, and for the log, its log pi. All (B,)."""
-
-    def per_token(own: Tensor, ref: Tensor, ids: Tensor) -> Tensor:
-        logits = head(own).float()  # (chunk, V)
-        ref_logits = ref_head(ref).detach().float()
-        logps = -F.cross_entropy(logits, ids, reduction="none")
-        ref_logps = -F.cross_entropy(ref_logits, ids, reduction="none")
-        kl = sequential_kl(logits[:, None], ref_logits[:, None], ids[:, None] >= 0)  # with T = 1
-        return torch.stack([logps - ref_logps, kl, logps], dim=1)  # (chunk, 3)
-
-    # Logits are large, so they exist for a chunk at a time, and backward computes them again.
-    mask = targets >= 0
-    chunks = [x[mask].split(chunk_size) for x in (states, ref_states, targets)]
-    by_token = []
-    for own, ref, ids in zip(*chunks, strict=True):
-        by_token.append(checkpoint(per_token, own, ref, ids, use_reentrant=False))
-
-    by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
-    sums = torch.stack([reply.sum(0) for reply in by_reply])  # (B, 3)
-    return sums[:, 0], sums[:, 1], sums[:, 2]
 
 
 def pair_loss(logratio: Tensor, kl: Tensor, logps: Tensor, config: Config) -> tuple[Tensor, Row]:
@@ -369,6 +327,53 @@ def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+# ---- Each reply's log-ratio and sequential KL, for the loss and for evaluation -----------------
+
+
+def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
+    """`logratio_and_kl` for the chosen and for the rejected replies, (3, 2, B)."""
+    prompts, replies = both_sides(pairs)
+    targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
+    tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
+    ref_states = common.completion_states(reference, prompts, tails)  # (2B, T, D)
+    states = common.completion_states(policy, prompts, tails)
+    scores = logratio_and_kl(states, ref_states, policy.logits, reference.logits, targets)
+    return torch.stack(scores).view(3, 2, -1)
+
+
+def logratio_and_kl(
+    states: Tensor,  # (B, T, D) the policy's last hidden states
+    ref_states: Tensor,  # (B, T, D) the reference's
+    head: Callable[[Tensor], Tensor],  # the policy's states -> logits
+    ref_head: Callable[[Tensor], Tensor],
+    targets: Tensor,  # (B, T) the token that each state predicts, or -1 outside the reply
+    *,
+    chunk_size: int = 256,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sums over each reply's tokens, (B,), of log(pi / pi_ref), KL(pi_ref || pi) and log pi."""
+
+    def per_token(own: Tensor, ref: Tensor, ids: Tensor) -> Tensor:
+        logits = head(own).float()  # (chunk, V)
+        ref_logits = ref_head(ref).detach().float()
+        logps = -F.cross_entropy(logits, ids, reduction="none")
+        ref_logps = -F.cross_entropy(ref_logits, ids, reduction="none")
+        # Each token goes in as a reply of its own, and Eq. 10's sum is taken below.
+        kl = sequential_kl(logits[:, None], ref_logits[:, None], mask=ids[:, None] >= 0)
+        return torch.stack([logps - ref_logps, kl, logps], dim=1)  # (chunk, 3)
+
+    # Logits are large, so they exist for only a chunk of tokens at a time.
+    mask = targets >= 0
+    chunks = [x[mask].split(chunk_size) for x in (states, ref_states, targets)]
+    by_token = []
+    for own, ref, ids in zip(*chunks, strict=True):
+        # The KL now has a gradient, so backward computes each chunk's logits again.
+        by_token.append(checkpoint(per_token, own, ref, ids, use_reentrant=False))
+
+    by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
+    sums = torch.stack([reply.sum(0) for reply in by_reply])  # (B, 3)
+    return sums[:, 0], sums[:, 1], sums[:, 2]
 
 
 # ---- With --sft-steps: a reference that knows the data -----------------------------------------
@@ -424,6 +429,7 @@ CURVES: list = [  # each is an x, and its ys; the last is the frontier of DPO's 
     ("step", ["loss", "eval_loss"]),
     ("step", ["rewards/chosen", "rewards/rejected"]),
     ("step", ["sequential_kl/chosen", "sequential_kl/rejected"]),  # Fig. 3
+    ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
     ("eval_exact/kl", ["eval_exact/reward", "eval_exact/best_reward_at_kl"]),
 ]
 
@@ -568,7 +574,7 @@ def make_toy(folder: Path, seed: int) -> None:
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances = every_logp(model, tokenizer).exp()
 
-    rows = []
+    rows = []  # 60,000 pairs to train on, and 1,000 to hold out
     for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
         first, second = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
         first_wins = torch.rand(len(first)) < torch.sigmoid(r[first] - r[second])  # DPO's Eq. 1
@@ -580,7 +586,7 @@ def make_toy(folder: Path, seed: int) -> None:
     Random(seed).shuffle(rows)
     pretrained.save(model, tokenizer, folder / "base")
     files.write_rows(rows[1000:], folder / "toy.jsonl")
-    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the same prompts, and other pairs
+    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the reader tests on these
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,8 @@ import tyro
 
 import common
 from common import Row
+from plumbing import devices, pretrained
+from plumbing.messages import require, say
 
 
 def main(
@@ -36,10 +38,10 @@ def main(
         seed: decides the samples
         device: auto is CUDA where there is one
     """
-    common.require(temperature >= 0, "--temperature must not be negative")
-    common.require(max_completion_length > 0, "--max-completion-length must be at least 1")
-    model, tokenizer = common.load(folder)
-    model.to(common.pick_device(device))
+    require(temperature >= 0, "--temperature must not be negative")
+    require(max_completion_length > 0, "--max-completion-length must be at least 1")
+    model, tokenizer = pretrained.load(folder)
+    model.to(devices.pick_device(device))
     print("Type a prompt. An empty line starts afresh, and Ctrl-D ends.", file=sys.stderr)
     turns: list[Row] = []
     for number, line in enumerate(sys.stdin):
@@ -59,7 +61,7 @@ def main(
             model, [ids], [(seed, number)], tokenizer.stop_ids, limit, temperature
         )
         turns.append({"role": "assistant", "content": tokenizer.decode(reply).strip()})
-        common.say(turns[-1]["content"] + "\n")
+        say(turns[-1]["content"] + "\n")
         sys.stdout.flush()
 
 

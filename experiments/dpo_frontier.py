@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-import common
 import dpo
 import tdpo
 from common import Row
 from experiments.plot_runs import panels
+from plumbing import pretrained
+from plumbing.files import write_json
 
 METHODS: dict[str, Row] = {
     "DPO": {"alpha": 0.0},
@@ -36,7 +37,7 @@ def main(
         with tempfile.TemporaryDirectory() as toy:
             dpo.make_toy(Path(toy), seed)
             files = f"{toy}/base", f"{toy}/toy.jsonl", f"{toy}/toy_eval.jsonl"
-            model, tokenizer = common.load(files[0])
+            model, tokenizer = pretrained.load(files[0])
             for beta in betas:
                 for method, flags in METHODS.items():
                     config = tdpo.Config(*files, beta=beta, seed=seed, max_steps=max_steps, **flags)
@@ -58,7 +59,7 @@ def main(
     left.legend()
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output.with_suffix(".png"), dpi=120)
-    common.write_json(output.with_suffix(".json"), results)
+    write_json(output.with_suffix(".json"), results)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,10 @@ import tyro
 
 import common
 import tdpo
-from common import Ids, Row, Tokenizer, Transformer
+from common import Ids, Row, Transformer
 from experiments.plot_runs import panels
+from plumbing import files, pretrained
+from plumbing.tokenizer import Tokenizer
 
 METHODS: dict[str, Row] = {"DPO": {"alpha": 0.0}, "TDPO1": {"variant": 1}, "TDPO2": {"alpha": 0.5}}
 Judge = Callable[[list[str]], list[float]]
@@ -77,7 +79,7 @@ def measure(
     name: str, reference: Transformer, judge: Judge, prompts: list[Ids], settings: Settings
 ) -> Row:
     """On one sample a prompt. The KL is the DPO paper's: each position's exact KL, summed."""
-    policy, tokenizer = common.load(name)
+    policy, tokenizer = pretrained.load(name)
     replies, kls = sample(policy, prompts, 1, settings), []
     for chunk in common.my_chunks(range(len(prompts)), 16):
         inputs = [prompts[i] for i in chunk], [replies[i][:-1] for i in chunk]
@@ -94,8 +96,8 @@ def measure(
 
 
 def main(settings: Settings) -> None:
-    (reference, tokenizer), judge = common.load(settings.model), load_judge(settings.judge)
-    rng, reviews = Random(settings.seed), common.read_rows(settings.data, ["text"])
+    (reference, tokenizer), judge = pretrained.load(settings.model), load_judge(settings.judge)
+    rng, reviews = Random(settings.seed), files.read_rows(settings.data, ["text"])
     starts = {tuple(tokenizer.encode(r["text"])[: rng.randint(2, 8)]) for r in reviews}
     prompts = [
         list(p) for p in rng.sample(sorted(starts), settings.prompts + settings.test_prompts)
@@ -120,7 +122,7 @@ def main(settings: Settings) -> None:
                 figures |= measure(f"{folder}/model", reference, judge, tests, settings)
                 results[method].append({"step": step} | figures)
     plot(results, settings.output)
-    common.write_json(settings.output.with_suffix(".json"), results)
+    files.write_json(settings.output.with_suffix(".json"), results)
 
 
 def plot(results: dict[str, list[Row]], output: Path) -> None:

@@ -17,6 +17,8 @@ import tyro
 
 import common
 from common import Row
+from plumbing import files
+from plumbing.messages import require
 
 ROOT = Path(common.__file__).parent
 
@@ -41,7 +43,7 @@ EXERCISES = {
     "grpo": {
         "no baseline": Exercise({"centred / (shifted.std(-1, keepdim=True) + 1e-8)": "rewards"}),
         "a price on length": Exercise(
-            {"result.flatten().tolist() or [0.0]": "[result.item() - 0.04 * len(ids)]"}
+            {"+= weight * score": "+= weight * score - 0.04 * len(completion)"}
         ),
         "the plain KL estimate": Exercise({"log_u.exp() - log_u - 1": "-log_u"}, "--beta 2"),
     },
@@ -74,7 +76,7 @@ EXERCISES = {
     "lora": {
         "a random B": Exercise({"A.new_zeros(d, r)": "torch.randn(d, r)"}),
         "a frozen A": Exercise({"nn.Parameter(A),": "nn.Parameter(A, False),"}),
-        "no 1 / r": Exercise({"r)), alpha / r)": "r)), alpha)"}, "--lora-r 32"),
+        "no 1 / r": Exercise({"scale=alpha / r": "scale=alpha"}, "--lora-r 32"),
     },
     "zero": {
         "no master copy": Exercise(
@@ -95,7 +97,7 @@ EXERCISES = {
 def edited(script: str, edits: dict[str, str]) -> str:
     source = (ROOT / f"{script}.py").read_text("utf-8")
     for old, new in edits.items():
-        common.require(source.count(old) == 1, f"{script}.py does not have {old!r} just once")
+        require(source.count(old) == 1, f"{script}.py does not have {old!r} just once")
         source = source.replace(old, new)
     return source
 
@@ -104,10 +106,11 @@ def outcome(script: str, edits: dict[str, str], flags: list[str]) -> Row:
     """The held-out figures, and whatever else is the script's result."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(ROOT / "common.py", folder)
+        shutil.copytree(ROOT / "plumbing", Path(folder, "plumbing"))
         Path(folder, f"{script}.py").write_text(edited(script, edits), "utf-8")
         command = [sys.executable, f"{script}.py", *flags, "--output-dir", "run"]
         subprocess.run(command, cwd=folder, check=True)
-        summary = common.read_json(Path(folder, "run", "summary.json"))
+        summary = files.read_json(Path(folder, "run", "summary.json"))
     if script == "scaling":
         return summary["laws"]["L(N)"]
     if script == "zero":
@@ -121,7 +124,7 @@ def main(
     runs: Path = Path("runs/overview"),
     output: Path = Path("docs/results/exercises.json"),
 ) -> None:
-    results = common.read_json(output, optional=True)
+    results = files.read_json(output, optional=True)
     for script in scripts:
         start, unedited = str(runs.resolve() / f"{script}-0"), {}
         for name, (edits, more) in EXERCISES[script].items():
@@ -130,7 +133,7 @@ def main(
                 unedited[more] = outcome(script, {}, flags)
             both = {"unedited": unedited[more], "edited": outcome(script, edits, flags)}
             results.setdefault(script, {})[name] = both
-        common.write_json(output, results)
+        files.write_json(output, results)
 
 
 if __name__ == "__main__":

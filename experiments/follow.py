@@ -17,13 +17,15 @@ import tyro
 
 import common
 from common import Row
+from plumbing import files
+from plumbing.messages import blame, require
 
 Write = Callable[[int, dict[str, float]], None]
 
 
 @contextmanager
 def to_tensorboard(run: Path) -> Iterator[Write]:
-    with common.blame("pip install tensorboard"):
+    with blame("pip install tensorboard"):
         from torch.utils.tensorboard import SummaryWriter
 
     def write(step: int, figures: dict[str, float]) -> None:
@@ -37,10 +39,10 @@ def to_tensorboard(run: Path) -> Iterator[Write]:
 
 @contextmanager
 def to_wandb(run: Path) -> Iterator[Write]:
-    with common.blame("pip install wandb"):
+    with blame("pip install wandb"):
         import wandb
 
-    settings = common.read_json(run / "settings.json", optional=True)
+    settings = files.read_json(run / "settings.json", optional=True)
     with wandb.init(name=run.resolve().name, dir=run, config=settings) as board:
         board.define_metric("*", step_metric="step")  # its own count cannot restart with a stage
         yield lambda step, figures: board.log(figures | {"step": step})
@@ -69,7 +71,7 @@ def main(
         once: copy what is there, and end
     """
     log = run / "metrics.jsonl"
-    common.require(log.exists(), f"{run} holds no metrics.jsonl")
+    require(log.exists(), f"{run} holds no metrics.jsonl")
     board = to_tensorboard if to == "tensorboard" else to_wandb
     with board(run) as write, suppress(KeyboardInterrupt):
         for record in records(log, once):

@@ -15,6 +15,8 @@ import tyro
 import common
 import grpo
 from experiments.plot_runs import band, panels
+from plumbing import data, devices, files, pretrained
+from plumbing.answers import final_answer, gold_value, value_of
 
 
 def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tuple[float, float]:
@@ -25,15 +27,17 @@ def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tu
 
 
 def measure(run: Path, stage: str, ks: list[int], rows: int, temperature: float) -> common.Row:
-    config = grpo.Config(**common.read_json(run / "settings.json"))
+    config = grpo.Config(**files.read_json(run / "settings.json"))
     config.num_generations, config.temperature, config.eval_size = ks[-1], temperature, rows
     start = config.model or str(run / "base")
-    model, tokenizer = common.load(start if stage == "before" else str(run / "model"))
-    task = grpo.Task(config.data or str(run / "toy.jsonl"), tokenizer, config)
-    samples = task.rollout(model.to(common.pick_device("auto")), task.held_out, key=[0])
-    answers = [grpo.value_of(grpo.final_answer(tokenizer.decode(s.completion))) for s in samples]
+    model, tokenizer = pretrained.load(start if stage == "before" else str(run / "model"))
+    config.data = config.data or str(run / "toy.jsonl")
+    _, held_out = data.read_problems(config, tokenizer)
+    model.to(devices.pick_device("auto"))
+    samples, _ = grpo.Environment(tokenizer, config).rollout(model, held_out, key=[0])
+    answers = [value_of(final_answer(tokenizer.decode(s.completion))) for s in samples]
     groups = [answers[i : i + ks[-1]] for i in range(0, len(answers), ks[-1])]
-    pairs = list(zip(groups, [grpo.gold_value(r["answer"]) for r in task.held_out], strict=True))
+    pairs = list(zip(groups, [gold_value(row["answer"]) for row in held_out], strict=True))
     scores = [[majority_and_pass(group, gold, k) for group, gold in pairs] for k in ks]
     return {
         "Maj@K": [fmean(majority for majority, _ in at_k) for at_k in scores],
@@ -58,11 +62,11 @@ def main(
         axes.set_xscale("log")
         axes.set_xticks(ks, map(str, ks))
         axes.minorticks_off()
-        axes.set(xlabel="K, samples a question", ylabel=key, ylim=(0, 1.03))
+        axes.set(xlabel="K, samples per question", ylabel=key, ylim=(0, 1.03))
     all_axes[1].legend()
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output.with_suffix(".png"), dpi=120)
-    common.write_json(output.with_suffix(".json"), {"k": ks} | results)
+    files.write_json(output.with_suffix(".json"), {"k": ks} | results)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import tyro
 
-import common
 import grpo
 from experiments.plot_runs import band, panels, read_log
+from plumbing import files
 
 KEYS = {"accuracy": "held-out accuracy", "completions/mean_length": "held-out reply, tokens"}
 
@@ -50,7 +50,7 @@ def main(
     all_axes[0].legend()
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output.with_suffix(".png"), dpi=120)
-    common.write_json(output.with_suffix(".json"), {"seeds": seeds, "steps": steps} | curves)
+    files.write_json(output.with_suffix(".json"), {"seeds": seeds, "steps": steps} | curves)
 
 
 if __name__ == "__main__":

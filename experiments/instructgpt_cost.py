@@ -21,6 +21,7 @@ import grpo
 import instructgpt
 from common import Ids
 from experiments.speed import timing
+from plumbing import files, pretrained
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Work:
 
 
 def prepare(work: Work) -> tuple[instructgpt.Models, list[Ids], list[Ids]]:
-    policy, tokenizer = common.load(work.model)
-    ids = tokenizer.encode(common.read_rows(work.data, ["text"], whole=True)[0]["text"])
+    policy, tokenizer = pretrained.load(work.model)
+    ids = tokenizer.encode(files.read_rows(work.data, ["text"], whole=True)[0]["text"])
     pieces = [ids[i * work.tokens :][: work.tokens] for i in range(5 * work.prompts)]
     prompts = [prompt for prompt in pieces[: work.prompts] for _ in range(4)]
     reference = copy.deepcopy(policy).requires_grad_(False)
@@ -76,7 +77,11 @@ def run_grpo(work: Work, size: int, turn: timing.Turn) -> None:
     samples = [grpo.Sample(prompt, reply, [], [len(reply) - 1]) for prompt, reply in pairs]
 
     def step() -> None:
-        grpo.update(models.policy, models.reference, optimizer, reward.rescore(samples), config)
+        scored = reward.rescore(samples)
+        advantages = []
+        for group in grpo.groups_of(scored, config.num_generations):
+            advantages += grpo.token_advantages(group, config)
+        grpo.update_policy(models.policy, models.reference, optimizer, scored, advantages, config)
 
     repeat(step, turn)
 
@@ -99,7 +104,7 @@ def main(work: Work) -> None:
     sides: dict = {name: partial(run, work, 4 * work.prompts) for name, run in runs.items()}
     results = timing.take_turns(sides, work.steps)
     timing.tabulate(results)
-    common.write_json(work.output, results)
+    files.write_json(work.output, results)
 
 
 if __name__ == "__main__":

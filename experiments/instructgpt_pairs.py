@@ -6,7 +6,6 @@ Both ways make one pass over the same pairs, 32 rows a step.
 """
 
 import copy
-import tempfile
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
@@ -16,7 +15,7 @@ import tyro
 
 import instructgpt
 from common import Row
-from experiments.instructgpt_tax import open_run
+from experiments.instructgpt_tax import open_run, run_step
 from experiments.plot_runs import keep, panels
 from instructgpt import Example
 
@@ -39,15 +38,14 @@ def main(
     config, models, rows, tests = open_run(run)
     results: Row = {"together": [], "shuffled": []}
     for size in sizes:
-        rankings = rows["rm"][:size]
+        rankings = list(rows["rm"][:size])
         for way, examples in ("together", rankings), ("shuffled", one_row_a_pair(rankings)):
             reward = instructgpt.RewardModel(copy.deepcopy(models.policy))
-            with tempfile.TemporaryDirectory() as folder:
-                settings = replace(config, output_dir=folder, max_steps=len(examples))
-                inputs = replace(models, reward=reward), {"rm": examples}, tests, settings
-                after = instructgpt.run_stage("rm", "rm", *inputs)["after"]
+            learner = replace(models, reward=reward)
+            settings = replace(config, max_steps=len(examples))
+            after = run_step(instructgpt.train_reward, learner, {"rm": examples}, tests, settings)
             with torch.no_grad():
-                seen = instructgpt.reward_loss(reward, rankings[:500], config)
+                seen = instructgpt.held_out_rankings(reward, rankings[:500], config)
             passes = sum(len(example.replies) for example in examples)
             results[way].append(
                 after | dict(prompts=size, passes=passes, trained_loss=seen["loss"])

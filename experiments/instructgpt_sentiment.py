@@ -15,10 +15,10 @@ from statistics import fmean
 
 import tyro
 
-import common
 import instructgpt
 from common import Row
 from experiments import dpo_sentiment
+from plumbing import files, pretrained
 
 
 @dataclass
@@ -34,14 +34,14 @@ class Settings(dpo_sentiment.Settings):
 
 def main(settings: Settings) -> None:
     started, judge = time.perf_counter(), dpo_sentiment.load_judge(settings.judge)
-    model, tokenizer = common.load(settings.model)
-    rng, reviews = Random(settings.seed), common.read_rows(settings.data, ["text"])
+    model, tokenizer = pretrained.load(settings.model)
+    rng, reviews = Random(settings.seed), files.read_rows(settings.data, ["text"])
     starts = sorted({tuple(tokenizer.encode(r["text"])[: rng.randint(2, 8)]) for r in reviews})
     prompts = [list(p) for p in rng.sample(starts, settings.prompts + settings.test_prompts)]
     prompts, tests = prompts[: settings.prompts], prompts[settings.prompts :]
 
     def measure(name: str) -> Row:
-        replies = dpo_sentiment.sample(common.load(name)[0], tests, 1, settings)
+        replies = dpo_sentiment.sample(pretrained.load(name)[0], tests, 1, settings)
         texts = [tokenizer.decode(p + r) for p, r in zip(tests, replies, strict=True)]
         return {"positive": fmean(p > 0.5 for p in judge(texts)), "samples": texts[:5]}
 
@@ -67,7 +67,7 @@ def main(settings: Settings) -> None:
         run = instructgpt.train(replace(config, max_steps=step, resume=step != settings.steps[0]))
         results[str(step)] = run["after"] | measure(f"{config.output_dir}/model")
     print(results)
-    common.write_json(settings.output, results | {"seconds": time.perf_counter() - started})
+    files.write_json(settings.output, results | {"seconds": time.perf_counter() - started})
 
 
 if __name__ == "__main__":

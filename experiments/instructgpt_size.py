@@ -5,7 +5,6 @@
 The large model never learned to stop, so it is judged on its first line alone.
 """
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,8 @@ import tyro
 
 import common
 import instructgpt
-from experiments.instructgpt_tax import open_run
+from experiments.instructgpt_tax import open_run, run_step
+from plumbing import files, pretrained
 
 
 def main(
@@ -24,24 +24,23 @@ def main(
     config, models, rows, tests = open_run(run)
     torch.manual_seed(config.seed)
     large = common.Transformer(common.ModelConfig(models.tokenizer.vocab_size, 192, 512, 3, 6))
-    with tempfile.TemporaryDirectory() as folder:
-        settings = replace(config, output_dir=folder, max_steps=steps)
-        texts, learner = {"sft": rows["pretrain"]}, replace(models, policy=large)
-        instructgpt.run_stage("large", "sft", learner, texts, {"sft": []}, settings)
+    learner = replace(models, policy=large)
+    settings = replace(config, max_steps=steps)
+    run_step(instructgpt.train_sft, learner, {"sft": rows["pretrain"]}, {"sft": []}, settings)
 
     marks, results, decode = {}, {}, models.tokenizer.decode
-    for name, policy in ("aligned", common.load(f"{run}/model")[0]), ("large", large):
+    for name, policy in ("aligned", pretrained.load(f"{run}/model")[0]), ("large", large):
         episodes = instructgpt.rollout(replace(models, policy=policy), tests["ppo"], 0, config)
         replies = [(decode(e.prompt), decode(e.reply).partition("\n")[0]) for e in episodes]
         marks[name] = [instructgpt.judge(*pair) for pair in replies]
         with torch.no_grad():
-            results[name] = instructgpt.next_token_loss(policy, tests["pretrain"], config)
+            results[name] = instructgpt.held_out_loss(policy, tests["pretrain"], config)
         results[name]["params"] = sum(p.numel() for p in policy.parameters())
         results[name]["judge"] = fmean(marks[name])
     wins = [(a > b) + (a == b) / 2 for a, b in zip(*marks.values(), strict=True)]
     results["aligned"]["win_rate"] = fmean(wins)
     print(results)
-    common.write_json(output, results)
+    files.write_json(output, results)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ Every policy starts from that run's SFT model, and learns from its reward model 
 import copy
 import json
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -17,30 +18,39 @@ from typing import Any
 
 import tyro
 
-import common
 import dpo
 import instructgpt
 from common import Row
 from experiments.plot_runs import keep, panels
 from instructgpt import Config, Models
+from plumbing import data, files, pretrained
+from plumbing.runs import Run
 
 
 @cache
 def open_run(run: Path) -> tuple[Config, Models, Row, Row]:
     """A no-argument run's settings, SFT and reward models, rows, and held-out rows."""
-    config = Config(**common.read_json(run / "settings.json"))
-    (sft, tokenizer), names = common.load(f"{run}/sft/model"), [*instructgpt.STAGES, "pretrain"]
+    config = Config(**files.read_json(run / "settings.json"))
+    sft, tokenizer = pretrained.load(f"{run}/sft/model")
     reward, _ = instructgpt.load_reward_model(f"{run}/rm/model")
-    rows, tests = instructgpt.read_data({k: f"{run}/{k}.jsonl" for k in names}, tokenizer, config)
+    sources: Row = {name: f"{run}/{name}.jsonl" for name in [*instructgpt.STAGES, "pretrain"]}
+    rows, tests = data.read_stages(sources, config, tokenizer, instructgpt.Example)
     return config, Models(tokenizer, sft, reward, sft, reward), rows, tests
+
+
+def run_step(step: Callable, models: Models, rows: Row, tests: Row, config: Config) -> Row:
+    """One of instructgpt.py's three steps, in a folder that is not kept. Returns its figures."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = replace(config, output_dir=folder, resume=False)
+        with Run(config, "instructgpt") as run:
+            step(run, "step", models, rows, tests, config)
+            return run.summaries["step"]["after"]
 
 
 def by_ppo(run: Path, **changes: Any) -> Row:
     config, models, rows, tests = open_run(run)
-    fresh = replace(models, policy=copy.deepcopy(models.policy), value=copy.deepcopy(models.value))
-    with tempfile.TemporaryDirectory() as folder:
-        config = replace(config, output_dir=folder, **changes)
-        return instructgpt.run_stage("ppo", "ppo", fresh, rows, tests, config)["after"]
+    fresh = replace(models, policy=copy.deepcopy(models.policy))
+    return run_step(instructgpt.train_ppo, fresh, rows, tests, replace(config, **changes))
 
 
 def by_dpo(run: Path, beta: float, steps: int) -> Row:
@@ -51,12 +61,13 @@ def by_dpo(run: Path, beta: float, steps: int) -> Row:
             row = {"prompt": decode(prompt), "chosen": decode(better), "rejected": decode(worse)}
             pairs += [json.dumps(row)] if high > low else []
     with tempfile.TemporaryDirectory() as folder:
-        (data := Path(folder, "pairs.jsonl")).write_text("\n".join(pairs), "utf-8")
-        settings = dpo.Config(f"{run}/sft/model", str(data), beta=beta, output_dir=folder)
+        file = Path(folder, "pairs.jsonl")
+        file.write_text("\n".join(pairs), "utf-8")
+        settings = dpo.Config(f"{run}/sft/model", str(file), beta=beta, output_dir=folder)
         dpo.train(
             replace(settings, max_steps=steps, batch_size=64, learning_rate=3e-4, eval_size=0)
         )
-        policy, _ = common.load(f"{folder}/model")
+        policy, _ = pretrained.load(f"{folder}/model")
     return instructgpt.evaluate("ppo", replace(models, policy=policy), tests, config)
 
 

@@ -19,6 +19,7 @@ import common
 import lora
 from common import Row
 from experiments.plot_runs import panels
+from plumbing import files, pretrained
 
 RANKS = [(1, "qv"), (4, "qv"), (8, "qv"), (64, "qv")]
 EQUAL_BUDGET = [(8, "q"), (8, "k"), (8, "v"), (8, "o"), (4, "qk"), (4, "qv"), (2, "qkvo")]
@@ -40,10 +41,10 @@ class Settings:
 def bleu(name: str, settings: Settings) -> float:
     """Of greedy replies, each against all the references of its prompt."""
     references: dict[str, list[str]] = {}
-    for row in common.read_rows(settings.eval_data, ["mr", "ref"]):
+    for row in files.read_rows(settings.eval_data, ["mr", "ref"]):
         references.setdefault(row["mr"], []).append(row["ref"])
     prompts = Random(0).sample(list(references), min(settings.eval_size, len(references)))
-    model, tokenizer = common.load(name)
+    model, tokenizer = pretrained.load(name)
     asked = [tokenizer.encode_prompt(prompt) for prompt in prompts]
     replies = common.generate(model, asked, range(len(asked)), tokenizer.stop_ids, 48, 0)
     streams = list(zip_longest(*(references[prompt] for prompt in prompts)))
@@ -84,7 +85,7 @@ def main(settings: Settings) -> None:
     budget.set(xlabel="matrices and rank, at an equal budget", ylabel="held-out loss")
     settings.output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(settings.output.with_suffix(".png"), dpi=120)
-    common.write_json(settings.output.with_suffix(".json"), [*results.values(), again])
+    files.write_json(settings.output.with_suffix(".json"), [*results.values(), again])
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-import common
 import lora
+from plumbing import files, pretrained
 
 
 class Bottleneck(nn.Module):
@@ -38,7 +38,7 @@ def main(
     repeats: int = 40,
     output: Path = Path("docs/results/lora_latency.json"),
 ) -> None:
-    models = {"base": common.load(model)[0]}
+    models = {"base": pretrained.load(model)[0]}
     for name in "LoRA, merged", "LoRA, unmerged", "bottleneck":
         models[name] = copy.deepcopy(models["base"])
     lora.merge_lora(lora.add_lora(models["LoRA, merged"], r))
@@ -56,7 +56,7 @@ def main(
         medians = [1000 * median(seconds) for seconds in zip(*turns, strict=True)]
         results[f"ms at length {length}"] = dict(zip(models, medians, strict=True))
     output.parent.mkdir(parents=True, exist_ok=True)
-    common.write_json(output, results)
+    files.write_json(output, results)
     print(output.read_text("utf-8"))
 
 

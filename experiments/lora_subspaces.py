@@ -12,9 +12,9 @@ import tyro
 from matplotlib.figure import Figure
 from torch import Tensor
 
-import common
 import lora
 from common import Row
+from plumbing import files, pretrained
 
 
 def similarities(A: Tensor, other: Tensor) -> list[list[float]]:
@@ -45,7 +45,7 @@ def main(
     output: Path = Path("docs/results/lora_subspaces"),
 ) -> None:
     torch.manual_seed(0)
-    base, _ = common.load(model)
+    base, _ = pretrained.load(model)
     adapters = [lora.read_adapter(base, folder) for folder in (low, high, again)]
     q, v = (f"layers.{len(base.layers) // 2}.self_attn.{x}_proj" for x in "qv")  # the middle layer
     maps = {}
@@ -66,7 +66,7 @@ def main(
     W = base.get_parameter(f"{q}.weight").detach()
     results: Row = {"top_direction": {title: phi[0][0] for title, phi in maps.items()}}
     results["table_7"] = [table_7(W, adapter[q]) for adapter in adapters[:2]]
-    common.write_json(output.with_suffix(".json"), results)
+    files.write_json(output.with_suffix(".json"), results)
     print(output.with_suffix(".json").read_text("utf-8"))
 
 

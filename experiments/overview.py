@@ -13,9 +13,9 @@ from statistics import fmean
 import tyro
 from matplotlib.figure import Figure
 
-import common
 from common import Row
 from experiments.plot_runs import keep
+from plumbing import files
 
 TITLES = {  # and what the bars measure
     "grpo": ("GRPO", "accuracy"),
@@ -34,7 +34,7 @@ def no_argument_run(script: str, seed: int, runs: Path) -> Row:
     if not (folder / "summary.json").exists():
         flags = ["--seed", str(seed), "--output-dir", str(folder)]
         subprocess.run([sys.executable, "-m", script, *flags], check=True)
-    return common.read_json(folder / "summary.json")
+    return files.read_json(folder / "summary.json")
 
 
 def results_of(runs: dict[str, Row]) -> dict[str, dict[str, float]]:

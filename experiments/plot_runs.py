@@ -1,4 +1,4 @@
-"""Lay the curves of any runs over one another.
+"""Lay the curves of any runs over one another, and print their results and how their flags differ.
 
 python -m experiments.plot_runs runs/a runs/b --keys reward kl --output compared.png
 """
@@ -13,10 +13,12 @@ from matplotlib.figure import Figure
 
 import common
 from common import Row
+from plumbing import files
+from plumbing.messages import require, say_table
 
 
 def read_log(run: Path) -> list[Row]:
-    return common.read_rows(str(run / "metrics.jsonl"), [])
+    return files.read_rows(str(run / "metrics.jsonl"), [])
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -35,7 +37,28 @@ def keep(figure: Figure, results: object, output: Path) -> None:
     """Save a figure as `output`.png, and its numbers beside it."""
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output.with_suffix(".png"), dpi=120)
-    common.write_json(output.with_suffix(".json"), results)
+    files.write_json(output.with_suffix(".json"), results)
+
+
+def compare(runs: list[Path]) -> None:
+    """Print a column for each run: the flags that differ, and then its held-out results."""
+    settings = {str(run): files.read_json(run / "settings.json") for run in runs}
+    table = {}
+    for key in _keys_of(settings):
+        values = {run: repr(flags.get(key)) for run, flags in settings.items()}
+        if len(set(values.values())) > 1 and key not in ("output_dir", "resume"):
+            table["--" + key.replace("_", "-")] = values
+
+    summaries = {str(run): files.read_json(run / "summary.json", optional=True) for run in runs}
+    for when in "before", "after":  # a run that has not finished has neither
+        figures = {run: summary.get(when, {}) for run, summary in summaries.items()}
+        for key in _keys_of(figures):
+            table[f"{key}, {when}"] = {run: own.get(key) for run, own in figures.items()}
+    say_table(table, columns=settings)
+
+
+def _keys_of(rows: dict[str, Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows.values() for key in row))
 
 
 def main(
@@ -45,7 +68,7 @@ def main(
     logged = sorted({key for log in logs.values() for record in log for key in record})
     figure, all_axes = panels(len(keys))
     for axes, key in zip(all_axes, keys, strict=True):
-        common.require(key in logged, f"no run logged {key}; they have {', '.join(logged)}")
+        require(key in logged, f"no run logged {key}; they have {', '.join(logged)}")
         for log in logs.values():
             records = [record for record in log if key in record]
             axes.plot([r["step"] for r in records], [r[key] for r in records])
@@ -54,6 +77,7 @@ def main(
     for name in all_axes[0].legend(all_axes[0].lines, list(logs)).get_texts():
         name.set_parse_math(False)  # a $ in a folder's name is only a $
     figure.savefig(output, dpi=120)
+    compare(runs)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ from typing import Any
 
 import tyro
 
-import common
 import r1
 from common import Row
 from experiments.plot_runs import keep, panels
+from plumbing import files
 
 
 def run_alone(run: Path, start: str, stage: r1.Stage, **flags: Any) -> Row:
@@ -34,7 +34,7 @@ def main(
     votes: tuple[int, ...] = (1, 4, 16, 64),
     output: Path = Path("docs/results/r1_ablations"),
 ) -> None:
-    stages = common.read_json(run / "summary.json")["stages"]
+    stages = files.read_json(run / "summary.json")["stages"]
     student = {"base": stages["student"], "distilled": stages["distill"]}
     student["RL"] = run_alone(run, "student", "zero", max_steps=steps)["after"]
     language = {

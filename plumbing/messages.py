@@ -55,9 +55,9 @@ def say_table(rows: dict[str, Row], columns: Iterable[str], corner: str = "") ->
         say("   ".join([name.ljust(widths[0]), *padded]))
 
 
-def _cell(value: float | None) -> str:
-    if value is None:
-        return ""
+def _cell(value: float | str | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.3f}"

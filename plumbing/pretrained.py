@@ -54,8 +54,13 @@ GPT2 = {  # our names are Llama's, and these are GPT-2's for the same settings a
 }
 
 
-def load(name: str) -> tuple[Transformer, Tokenizer]:
-    """A model from a folder or the hub, in fp32 on the CPU, and its tokenizer."""
+def load(name: str, ready: Transformer | None = None) -> tuple[Transformer, Tokenizer]:
+    """A model from a folder or the hub, in fp32 on the CPU, and its tokenizer.
+
+    A `ready` model takes the place of the stored one, whose weights are then not read.
+    """
+    if ready is not None:
+        return ready, load_tokenizer(name)
     with blame(f"model {name}"):
         config = parse_config(read_json(model_file(name, "config.json", needed=True)))
         tokenizer = _read_tokenizer(name, config.other)

@@ -15,9 +15,10 @@ from pathlib import Path
 import tyro
 
 import common
-from common import require
 from experiments.speed import sides, timing
 from experiments.speed.shared import Work
+from plumbing import files
+from plumbing.messages import require
 
 
 def main(work: Work) -> None:
@@ -34,7 +35,7 @@ def main(work: Work) -> None:
     print(f"A large product runs at {rate / 1e9:,.0f} GFLOP/s.")
     if work.output:
         hidden = {"data": Path(work.data).name, "output": None}
-        common.write_json(work.output, {"work": asdict(work) | hidden, "rate": rate} | results)
+        files.write_json(work.output, {"work": asdict(work) | hidden, "rate": rate} | results)
     timing.require_agreement(results, 1e-3 if work.dtype == "float32" else 0.1)
 
 

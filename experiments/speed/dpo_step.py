@@ -3,7 +3,6 @@
 It is in the first epoch, so the reference's work counts.
 """
 
-from pathlib import Path
 
 import common
 import dpo
@@ -12,6 +11,8 @@ from common import Row
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
+from plumbing import pretrained
+from plumbing.data import read_pairs
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=256, steps=3)
 USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=1)  # its 2 is no faster
@@ -37,8 +38,8 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import datasets
     import trl
 
-    tokenizer = common.load(work.model)[1]
-    pairs, _ = dpo.read_data(dpo.Config(data=work.data, max_length=work.tokens), tokenizer, Path())
+    tokenizer = pretrained.load(work.model)[1]
+    pairs, _ = read_pairs(dpo.Config(data=work.data, max_length=work.tokens), tokenizer, dpo.Pair)
     pairs = common.batch_at(pairs, 1, (work.steps + 1) * work.rows, seed=0)  # in our order
     columns = "prompt", "chosen", "rejected"
     rows = [{key: tokenizer.decode(getattr(pair, key)) for key in columns} for pair in pairs]

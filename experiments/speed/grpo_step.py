@@ -8,6 +8,8 @@ from common import Ids, Row
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
+from plumbing import files
+from plumbing.data import hold_out
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M-Instruct", rows=2, group=8, tokens=64, steps=3)
 USUAL |= dict(micro_batch_size=4, peer_micro_batch_size=2)  # its 4 and 8 are no faster
@@ -35,7 +37,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import trl
 
     shared.replay_peer(work)
-    rows, _ = grpo.hold_out([{"prompt": r["question"]} for r in common.read_rows(work.data, [])])
+    rows, _ = hold_out([{"prompt": r["question"]} for r in files.read_rows(work.data, [])])
     rows = common.batch_at(rows, 1, (work.steps + 1) * work.rows, seed=0)  # in our order
     chats = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
     config = trl.GRPOConfig(

@@ -13,6 +13,8 @@ import lora
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
+from plumbing import files, pretrained
+from plumbing.data import read_demonstrations
 
 USUAL = dict(model="openai-community/gpt2", rows=8, tokens=1024, steps=7)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=2)  # its 8 is slower
@@ -20,7 +22,9 @@ RANK, LEARNING_RATE = 4, 2e-4
 
 
 def write_adapter(work: Work, folder: Path) -> str:
-    shape = common.parse_config(common.read_json(common.model_file(work.model, "config.json")))
+    shape = pretrained.parse_config(
+        files.read_json(pretrained.model_file(work.model, "config.json"))
+    )
     torch.manual_seed(0)
     weights, width = {}, shape.hidden_size
     for layer in range(shape.num_hidden_layers):
@@ -31,7 +35,7 @@ def write_adapter(work: Work, folder: Path) -> str:
     save_file(weights, folder / "adapter_model.safetensors")
     settings = dict(peft_type="LORA", task_type="CAUSAL_LM", r=RANK, lora_alpha=32)
     settings |= dict(target_modules=["c_attn"], fan_in_fan_out=True)
-    common.write_json(folder / "adapter_config.json", settings)
+    files.write_json(folder / "adapter_config.json", settings)
     return str(folder)
 
 
@@ -54,7 +58,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import trl
 
     settings = our_config(work, folder)
-    examples, _ = lora.read_data(settings, common.load(work.model)[1])
+    examples, _ = read_demonstrations(settings, pretrained.load_tokenizer(work.model), lora.Span)
     spans = [row[0] for row in common.batch_at(examples, 1, (work.steps + 1) * work.rows, seed=0)]
     ids = [span.prompt + span.rest for span in spans]
     masks = [[0] * len(span.prompt) + [1] * len(span.rest) for span in spans]

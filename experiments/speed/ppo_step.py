@@ -11,18 +11,21 @@ import torch
 import common
 import grpo
 import instructgpt
-from common import Ids, require
+from common import Ids
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
+from plumbing import devices, files, pretrained
+from plumbing.messages import require
+from plumbing.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48, steps=3)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
 BETA, LEARNING_RATE = 0.02, 1e-6
 
 
-def read_prompts(work: Work, tokenizer: common.Tokenizer) -> list[Ids]:
-    rows = common.batch_at(common.read_rows(work.data, []), 1, (work.steps + 1) * work.rows, 0)
+def read_prompts(work: Work, tokenizer: Tokenizer) -> list[Ids]:
+    rows = common.batch_at(files.read_rows(work.data, []), 1, (work.steps + 1) * work.rows, 0)
     return [tokenizer.encode_prompt(row["question"]) for row in rows]
 
 
@@ -30,8 +33,8 @@ def ours(work: Work, _: str, turn: Turn) -> None:
     shared.replay_ours(work)
     config = instructgpt.Config(beta=BETA, num_mini_batches=1, **work.our_settings())
     config.max_completion_length, config.missing_eos_penalty = work.tokens, 0
-    policy, tokenizer = common.load(work.model)
-    common.place(policy, torch.device(work.device), config)
+    policy, tokenizer = pretrained.load(work.model)
+    devices.place(policy, torch.device(work.device), config)
     reward, value = (instructgpt.RewardModel(copy.deepcopy(policy)) for _ in range(2))
     models = instructgpt.Models(tokenizer, policy, reward, copy.deepcopy(policy), value)
     optimizers: list = [grpo.make_optimizer(model, LEARNING_RATE) for model in (policy, value)]
@@ -52,7 +55,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
         return auto.from_pretrained(work.model, dtype=torch.float32, **settings)
 
     require(trl.__version__ < "1", "this peer is TRL 0.24: see docs/speed.md")
-    body, tokenizer = common.load(work.model)
+    body, tokenizer = pretrained.load(work.model)
     prompts, head = read_prompts(work, tokenizer), instructgpt.RewardModel(body).head.weight
     del body
     shared.replay_peer(work)

@@ -11,12 +11,14 @@ import common
 from common import Ids
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
+from plumbing import files, pretrained
+from plumbing.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256, steps=3)
 
 
-def batches(work: Work, tokenizer: common.Tokenizer) -> list[list[Ids]]:
-    rows = common.read_rows(work.data, [])
+def batches(work: Work, tokenizer: Tokenizer) -> list[list[Ids]]:
+    rows = files.read_rows(work.data, [])
     steps = [common.batch_at(rows, step + 1, work.rows, 0) for step in range(work.steps + 1)]
     return [[tokenizer.encode_prompt(row["question"]) for row in batch] for batch in steps]
 
@@ -27,7 +29,7 @@ def fingerprint(work: Work, replies: list[Ids]) -> dict[str, float]:
 
 
 def ours(work: Work, _: str, turn: Turn) -> None:
-    model, tokenizer = common.load(work.model)
+    model, tokenizer = pretrained.load(work.model)
     model.to(work.device).mixed_precision = work.dtype == "bfloat16"
     first, *rest = batches(work, tokenizer)
     turn(**fingerprint(work, common.generate(model, first, range(work.rows), [], 16, 0)))
@@ -39,7 +41,7 @@ def ours(work: Work, _: str, turn: Turn) -> None:
 def peer(work: Work, _: str, turn: Turn) -> None:
     import transformers
 
-    first, *rest = batches(work, common.load(work.model)[1])
+    first, *rest = batches(work, pretrained.load(work.model)[1])
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype)
     model.to(work.device).generation_config.eos_token_id = None
 

@@ -13,6 +13,8 @@ import tyro
 import common
 from common import Ids, Row
 from experiments.speed.timing import Turn
+from plumbing import files, pretrained
+from plumbing.runs import Run
 
 
 @dataclass
@@ -63,7 +65,7 @@ def end_turns_on_log(turn: Turn, *keys: str) -> None:
     def log(_: Any, record: Row) -> None:
         turn(**{key: record[key] for key in keys})
 
-    patch.object(common.OutputFolder, "log", log).start()
+    patch.object(Run, "log", log).start()
 
 
 def trl_callback(turn: Callable[..., None], **their_keys: str) -> Any:
@@ -90,7 +92,7 @@ def fixed_replies(vocab_size: int, tokens: int) -> Iterator[Ids]:
 
 def replay_ours(work: Work) -> None:
     generate = common.generate
-    vocab_size = common.read_json(common.model_file(work.model, "config.json"))["vocab_size"]
+    vocab_size = files.read_json(pretrained.model_file(work.model, "config.json"))["vocab_size"]
     replies = fixed_replies(vocab_size, work.tokens)
 
     def replay(model: Any, prompts: list, seeds: list, _: Ids, *args: Any) -> list[Ids]:

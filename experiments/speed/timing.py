@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-import common
-from common import Row, require
+from common import Row
+from plumbing.messages import blame, require
 
 
 def now() -> float:
@@ -71,7 +71,7 @@ def take_turns(sides: dict[str, Side], steps: int) -> dict[str, list[Row]]:
     try:
         for _ in range(1 + steps):
             for name, pipe in pipes.items():
-                with common.blame(f"the side {name} stopped"):
+                with blame(f"the side {name} stopped"):
                     pipe.send("your turn")
                     results[name].append(pipe.recv())
     finally:
