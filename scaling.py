@@ -3,16 +3,16 @@
 Test loss falls as a power of model size N, of data D and of compute C. So a ladder of small runs
 can tell what a large one will do, and how a budget is best split between N and D.
 
-    torchrun scaling.py                    # offline: sweep, fit, predict a larger run, and check
+    torchrun scaling.py                    # the demo: sweep, fit, predict a larger run, and check
     torchrun --nproc-per-node 8 scaling.py --data my.txt --widths 64 128 256 --tokens 10M 30M 90M
     python scaling.py --table runs.csv --budget 1e21 --predict 7B 2T       # trains nothing
 
     Sec. 2.1          N, and C = 6 N D             count_params, count_flops
-    Secs. 2.2, 3      the runs                     train_one, Sweep
-    Eqs. 1.1-1.6      the laws                     loss_of_n to loss_of_n_s, fit
+    Eqs. 1.1-1.6      the laws                     loss_of_n to loss_of_n_d, loss_of_n_s, fit
     Eqs. 4.3, 4.4     overfitting                  overfitting, tokens_to_avoid_overfitting
     Eqs. 5.1-5.5      the critical batch size      steps_to_target to least_flops
     Eqs. 1.7, 1.8     spending a budget            allocation_exponents, papers_plan
+    Secs. 2.2, 3      the runs                     train_one, Sweep
 
 Chinchilla's form (arXiv:2203.15556) is fitted too, since people now plan with it: see best_split.
 
@@ -22,17 +22,17 @@ Where we differ from the paper:
 - L(C) is at one batch size (Eq. 3.3), and L(N) is at the most data tried, short of convergence.
 - Chinchilla's form gets Kaplan's N too, though Chinchilla's own N counts the embeddings.
 - The fit is Chinchilla's: a Huber loss on log L. The paper does not say how it fitted.
+
+Shapes: B sequences of T tokens; a fit has K starts, P constants and R runs.
 """
 
-import csv
 import math
 import os
-import re
-import sysconfig
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -41,10 +41,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import common
-from common import Row, Tokenizer, Transformer, blame, require, say
+from common import Row, Transformer
+from plumbing import charts, data, devices, flags, messages, pretrained, results, tables
+from plumbing.launch import launch
+from plumbing.messages import require, say
+from plumbing.runs import Run
+from plumbing.tokenizer import byte_tokenizer
 
 Number = Any  # a float, or a numpy array of them: the laws take either
 
@@ -59,7 +63,7 @@ class Config:
     tokens: tuple[str, ...] = ("100k", "200k", "400k", "800k")  # each width trains on each of these
     layers: int = 2  # of every model
     max_length: int = 64  # tokens of a sequence
-    batch_size: int = 16  # sequences a step
+    batch_size: int = 16  # sequences per step
     micro_batch_size: int = 16  # sequences in one forward pass
     learning_rate: float = 0.3  # divided by the width, since wider models need smaller steps
     eval_size: int = 1024  # held-out sequences
@@ -69,7 +73,7 @@ class Config:
     params_column: str | None = None  # the table's names, where they are not ours
     tokens_column: str | None = None  # needed unless there are FLOPs
     flops_column: str | None = None  # needed unless there are tokens
-    loss_column: str | None = None  # held-out loss, in nats or bits a token
+    loss_column: str | None = None  # held-out loss, in nats or bits per token
     drop_highest: int = 0  # leave out this many runs, those with the highest loss
 
     predict: tuple[str, ...] = ()  # N D [N D ...]: the runs whose loss you want to know
@@ -85,7 +89,7 @@ class Config:
     compile: bool = False  # torch.compile
 
 
-# ---- Sec. 2.1: counting ------------------------------------------------------------------------
+# ---- Secs. 2.1 and 1.2: what is counted, and the laws ------------------------------------------
 
 
 def count_params(model: Transformer) -> int:
@@ -94,74 +98,12 @@ def count_params(model: Transformer) -> int:
 
 
 def count_flops(N: Number, D: Number) -> Number:
-    """A weight is multiplied and added once a token going forward, and twice going backward."""
+    """A weight is multiplied and added once per token going forward, and twice going backward."""
     return 6 * N * D
 
 
-# ---- Secs. 2.2 and 3: the runs -----------------------------------------------------------------
-
-
-def make_model(vocab_size: int, width: int, layers: int, seed: int) -> Transformer:
-    """About 12 * layers * width^2 weights (Eq. 2.1): SwiGLU has 3 matrices of 8/3 the width."""
-    torch.manual_seed(seed)
-    head = max([8, *(size for size in (16, 32, 64) if width % size == 0 and 4 * size <= width)])
-    return Transformer(common.ModelConfig(vocab_size, width, 8 * width // 3, layers, width // head))
-
-
-def sequence_loss(model: Transformer, ids: Tensor) -> Tensor:
-    ids = ids.to(model.device, torch.long)
-    return -common.token_logps(model, model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).mean()
-
-
-@torch.no_grad()
-def held_out_loss(model: Transformer, test: Tensor, size: int) -> float:
-    return sum(sequence_loss(model, ids).item() * len(ids) for ids in test.split(size)) / len(test)
-
-
-def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, config: Config) -> Row:
-    """Train on the first `tokens` of `text` (sequences, T + 1). Returns a row of the table."""
-    started, N, width = time.perf_counter(), count_params(model), model.config.hidden_size
-    batch_tokens = config.batch_size * config.max_length
-    steps, peak = math.ceil(tokens / batch_tokens), config.learning_rate / width
-    # A long fixed warm-up handicaps small models (arXiv:2406.19146), so take N tokens, in limits.
-    warmup = max(1, min(max(20, N / batch_tokens), steps / 5))
-    optimizer = torch.optim.AdamW(model.parameters(), peak, (0.9, 0.95), weight_decay=0, fused=True)
-    for step, ids in enumerate(text[: steps * config.batch_size].split(config.batch_size), 1):
-        cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
-        optimizer.param_groups[0]["lr"] = peak * min(1, step / warmup) * cosine
-        for micro in ids.split(config.micro_batch_size):
-            (sequence_loss(model, micro) * len(micro) / len(ids)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    loss, D = held_out_loss(model, test, 4 * config.micro_batch_size), steps * batch_tokens
-    require(math.isfinite(loss), f"width {width} diverged: try a lower --learning-rate")
-    run = {"params": N, "tokens": D, "flops": count_flops(N, D), "loss": loss, "width": width}
-    return run | {"learning_rate": peak, "step_time": time.perf_counter() - started}
-
-
-def read_text(config: Config, tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
-    """Shuffled sequences (n, T + 1) to train on, and others to test on, whatever the seed."""
-    if config.data:
-        rows = common.read_rows(config.data, ["text"], whole=True)
-        require("text" in rows[0], f"{config.data}: no column text among {[*rows[0]]}")
-        documents = [str(row.get("text") or "") for row in rows]
-    else:
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        documents = [file.read_text("utf-8") for file in files]
-    ids = [np.array(tokenizer.encode(d) + tokenizer.stop_ids[-1:], np.int32) for d in documents]
-    stream, T = torch.from_numpy(np.concatenate(ids)), config.max_length
-    sequences = stream[: len(stream) // (T + 1) * (T + 1)].view(-1, T + 1)
-    order = np.random.default_rng(0).permutation(len(sequences))
-    rest = np.random.default_rng(config.seed).permutation(order[config.eval_size :])
-    return sequences[rest], sequences[order[: config.eval_size]]
-
-
-# ---- Sec. 1.2: the laws ------------------------------------------------------------------------
-
-
 def loss_of_n(N: Number, Nc: Number, aN: Number) -> Number:
-    """Eq. 1.1: when neither data nor steps are the limit."""
+    """Eq. 1.1: when neither data nor steps are the limit. aN is the paper's alpha_N."""
     return (Nc / N) ** aN
 
 
@@ -177,7 +119,263 @@ def loss_of_c(C: Number, Cc: Number, aC: Number) -> Number:
 
 def loss_of_n_d(N: Number, D: Number, Nc: Number, aN: Number, Dc: Number, aD: Number) -> Number:
     """Eq. 1.5. It becomes Eq. 1.1 as D grows, and Eq. 1.2 as N does."""
-    return ((Nc / N) ** (aN / aD) + Dc / D) ** aD
+    size_term = (Nc / N) ** (aN / aD)
+    data_term = Dc / D
+    return (size_term + data_term) ** aD
+
+
+def chinchilla(
+    N: Number, D: Number, E: Number, A: Number, alpha: Number, B: Number, beta: Number
+) -> Number:
+    """Chinchilla's Eq. 2. Unlike Kaplan's laws it has a floor E: the text's own entropy.
+
+    A and B are only fitted constants: this B is not a batch size.
+    """
+    return E + A / N**alpha + B / D**beta
+
+
+# ---- Secs. 4 and 6: overfitting, and spending a budget -----------------------------------------
+
+
+def overfitting(N: Number, D: Number, Nc: float, aN: float, Dc: float, aD: float) -> Number:
+    """Eq. 4.3: L(N, D) / L(N, infinity) - 1. It depends only on the ratio N^(aN / aD) / D."""
+    ratio = (N / Nc) ** (aN / aD) * Dc / D  # Eq. 1.5's data term over its size term
+    return (1 + ratio) ** aD - 1
+
+
+PF_DAY = 8.64e19  # FLOPs in a petaflop/s-day, the paper's unit of compute
+
+
+def papers_plan(C: float) -> Row:
+    """Eq. 1.7 as the paper measured it on its own text (Table 6): C is Cmin, S is Smin."""
+    days = C / PF_DAY
+    return {
+        "params": 1.3e9 * days**0.73,  # nearly all new compute should go to a larger model
+        "batch": 2e6 * days**0.24,  # in tokens
+        "steps": 5.4e3 * days**0.03,
+    }
+
+
+def best_split(C: float, constants: Row) -> tuple[float, float]:
+    """The N and D that minimise A / N^alpha + B / D^beta at 6 N D = C: Chinchilla's Eq. 4."""
+    if "E" in constants:
+        A, alpha = constants["A"], constants["alpha"]
+        B, beta = constants["B"], constants["beta"]
+    else:  # Kaplan's L(N, D): the bracket of Eq. 1.5 has the same shape
+        alpha = constants["aN"] / constants["aD"]
+        A = constants["Nc"] ** alpha
+        B, beta = constants["Dc"], 1
+
+    # At the minimum, 1% more N gains just what 1% less D loses: alpha A/N^alpha = beta B/D^beta.
+    balance = alpha * A / (beta * B)
+    N = (balance * (C / 6) ** beta) ** (1 / (alpha + beta))
+    return N, C / (6 * N)
+
+
+# ---- Secs. 2.2 and 3: one run, and the experiment ----------------------------------------------
+
+
+def sequence_loss(model: Transformer, ids: Tensor) -> Tensor:
+    """L: the next-token loss on `ids` (B, T + 1), in nats per token."""
+    ids = ids.to(model.device, torch.long)
+    states = model(ids[:, :-1]).flatten(0, 1)  # (B * T, width)
+    targets = ids[:, 1:].flatten()  # (B * T,)
+    return -common.token_logps(model, states, targets).mean()
+
+
+def train_one(model: Transformer, tokens: float, text: Any, test: Tensor, config: Config) -> Row:
+    """Train on the first `tokens` of `text` (sequences, T + 1). Returns one point for the fits."""
+    started = time.perf_counter()
+    batch_tokens = config.batch_size * config.max_length
+    steps = math.ceil(tokens / batch_tokens)
+    N = count_params(model)
+    D = steps * batch_tokens
+
+    # A law measures the recipe as well as the model, so the recipe must suit every size. A long
+    # fixed warm-up handicaps small models (arXiv:2406.19146), so ours lasts N tokens.
+    width = model.config.hidden_size
+    peak = config.learning_rate / width
+    warmup = max(20, N / batch_tokens)  # in steps: at least 20,
+    warmup = max(1, min(warmup, steps / 5))  # but never more than a fifth of the run
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=peak, betas=(0.9, 0.95), weight_decay=0, fused=True
+    )
+
+    batches = text[: steps * config.batch_size].split(config.batch_size)  # no token comes twice
+    for step, batch in enumerate(batches, 1):
+        # As in Chinchilla, the learning rate decays to a tenth just as this run ends.
+        cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
+        optimizer.param_groups[0]["lr"] = peak * min(1, step / warmup) * cosine
+
+        for micro in batch.split(config.micro_batch_size):
+            loss = sequence_loss(model, micro) * len(micro) / len(batch)
+            loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    L = held_out_loss(model, test, 4 * config.micro_batch_size)
+    require(math.isfinite(L), f"width {width} diverged: try a lower --learning-rate")
+    return {
+        "params": N,
+        "tokens": D,
+        "flops": count_flops(N, D),
+        "loss": L,
+        "width": width,
+        "learning_rate": peak,
+        "step_time": time.perf_counter() - started,  # in the log, a step is a whole run
+    }
+
+
+def train(config: Config) -> Row:
+    """Sweep or read the runs, fit the laws, and predict. Returns a summary."""
+    wanted, budget = check(config)
+    device = devices.pick_device(config.device)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
+        dist.init_process_group("gloo", timeout=timedelta(days=7))  # ranks wait for whole runs
+
+    with Run(config, "scaling") as out:  # the output folder: log, checkpoint and results
+        # 1. Get (N, D, loss) for many small runs: read them from a table, or train them.
+        sweep = None if config.table else Sweep(config, device, out)
+        runs = [] if sweep else tables.read_table(config)
+        count = len(sweep.ladder if sweep else runs)
+        require(config.drop_highest < count, f"--drop-highest leaves none of the {count} runs")
+        out.track(config)
+        if sweep:
+            runs = sweep.run(sweep.ladder)
+        runs = sorted(runs, key=lambda run: run["loss"])
+        runs = runs[: count - config.drop_highest]
+
+        # 2. Fit the laws to them.
+        fits = fit_all(runs, config)
+
+        # 3. Test the laws on a run that they have not seen. The prediction comes first.
+        checked: Row = {}
+        if sweep and config.check_factor:
+            N, D = sweep.size_of(*sweep.larger)
+            predicted = predict(N, D, runs, fits)
+            jobs = [*sweep.ladder, sweep.larger]
+            measured = sweep.run(jobs)[-1]  # the log has the ladder, so only the last job runs
+            for name in fits:
+                if name in predicted:
+                    say(f"  {name} was off by {predicted[name] / measured['loss'] - 1:+.1%}")
+            checked = measured | {"predicted": predicted}
+
+        # 4. Use them, for --predict and --budget.
+        predictions = [predict(N, D, runs, fits) for N, D in wanted]
+        plans = plan(budget, runs, fits) if budget else {}
+
+        plot(runs, fits, checked, out.path / "curves.png")
+        for found in fits.values():
+            found.pop("resampled", None)  # too long for a summary, which has the intervals
+        usual = fits["Chinchilla"]
+        usual = usual.get("constants", {}) | {"problem": usual["problem"]}
+        answers = {"check": checked, "predictions": predictions, "plans": plans}
+        return out.finish({}, {}, fit=usual, laws=fits, **answers)
+
+
+def check(config: Config) -> tuple[list[tuple[float, float]], float | None]:
+    """Refuse flags that cannot work. Returns --predict's (N, D) pairs, and --budget."""
+    multiples = [width > 0 and width % 8 == 0 for width in config.widths]
+    require(multiples and all(multiples), "--widths needs multiples of 8")
+    flags.check(config, may_be_zero={"check_factor", "drop_highest", "bootstrap"})
+    require(not (config.table and config.data), "choose one of --table and --data")
+    require(config.tokens, "--tokens needs a count or more")
+    require(config.eval_size, "--eval-size cannot be 0")
+    require(not 0 < config.check_factor < 1.5, "--check-factor must be 0, or at least 1.5")
+    require(len(config.predict) % 2 == 0, "--predict takes pairs: N, then D")
+
+    counts = [tables.parse_flag("--predict", text) for text in config.predict]
+    wanted = list(zip(counts[::2], counts[1::2], strict=True))
+    budget = tables.parse_flag("--budget", config.budget) if config.budget else None
+    return wanted, budget
+
+
+# ---- The sweep ---------------------------------------------------------------------------------
+
+Job = tuple[int, float]  # a run to train: its model's width, and its tokens
+
+
+class Sweep:
+    """The ladder of runs, and the larger one that checks the fit. Each run is one rank's work."""
+
+    def __init__(self, config: Config, device: torch.device, out: Run) -> None:
+        self.config = config
+        self.device = device
+        self.out = out
+
+        # Every width on every amount of text, cheapest first. N goes as the square of the width.
+        amounts = [tables.parse_flag("--tokens", text) for text in config.tokens]
+        jobs = set(product(config.widths, amounts))
+        self.ladder = sorted(jobs, key=lambda job: (job[0] ** 2 * job[1], job))
+
+        # The larger run grows about equally in N and D, so its width grows by the fourth root.
+        width, tokens = self.ladder[-1]
+        wider = 8 * math.ceil(width * config.check_factor**0.25 / 8)
+        longer = tokens * config.check_factor * (width / wider) ** 2 if wider else 0
+        self.larger = (wider, longer)
+
+        name = config.tokenizer
+        self.tokenizer = pretrained.load_tokenizer(name) if name else byte_tokenizer()
+        self.text, self.test = data.read_tokens(config, self.tokenizer)  # (sequences, T + 1)
+        batches = len(self.text) // config.batch_size
+        have = batches * config.batch_size * config.max_length
+        need = max(tokens, longer)
+        advice = f"the text leaves {have:,}: bring more, or lower --tokens or --eval-size"
+        require(have >= need, f"a run needs {need:,.0f} tokens, and {advice}")
+
+    def model(self, width: int) -> Transformer:
+        model = make_model(self.tokenizer.vocab_size, width, self.config.layers, self.config.seed)
+        return devices.place(model, None, self.config).to(self.device)
+
+    def size_of(self, width: int, tokens: float) -> tuple[int, int]:
+        """A job's N and D, without training it. A run ends on a whole batch."""
+        batch_tokens = self.config.batch_size * self.config.max_length
+        return count_params(self.model(width)), batch_tokens * math.ceil(tokens / batch_tokens)
+
+    def run(self, jobs: list[Job]) -> list[Row]:
+        """Train the jobs that the log does not hold yet, in rounds of one job per rank."""
+        ranks = common.world_size()
+        work = partial(self.train_mine, keep=jobs[-1])
+        for start in messages.progress(range(len(self.out.history), len(jobs), ranks), "sweep"):
+            for point in common.share_out(work, jobs[start : start + ranks]):
+                self.out.log({"step": len(self.out.history) + 1} | point)
+                say("N {params:>11,}   D {tokens:>13,}   loss {loss:.4f}".format(**point))
+            self.out.save()
+            if common.rank() == 0:
+                tables.write_table(self.out.history, self.out.path / "runs.csv")
+        return self.out.history[: len(jobs)]
+
+    def train_mine(self, jobs: Sequence[Job], keep: Job) -> list[Row]:
+        """This rank's job of a round. Only the model of the job `keep` is saved."""
+        [(width, tokens)] = jobs
+        model = self.model(width)
+        point = train_one(model, tokens, self.text, self.test, self.config)
+        if (width, tokens) == keep:
+            results.write_model(self.out.path, model, self.tokenizer, base="", extra={})
+        return [point]
+
+
+def make_model(vocab_size: int, width: int, layers: int, seed: int) -> Transformer:
+    """About 12 * layers * width^2 weights (Eq. 2.1): SwiGLU has 3 matrices of 8/3 the width."""
+    head_dim = 8
+    for size in (16, 32, 64):  # the widest heads of which there are at least four
+        if width % size == 0 and width // size >= 4:
+            head_dim = size
+    shape = common.ModelConfig(vocab_size, width, 8 * width // 3, layers, width // head_dim)
+    torch.manual_seed(seed)
+    return Transformer(shape)
+
+
+@torch.no_grad()
+def held_out_loss(model: Transformer, test: Tensor, size: int) -> float:
+    sums = [sequence_loss(model, ids).item() * len(ids) for ids in test.split(size)]
+    return sum(sums) / len(test)
+
+
+# ---- Secs. 4 to 6: the paper's other laws, for your own use. `train` calls none of them --------
+
+# Here a batch is counted in tokens, and the paper's E is the tokens read, not Chinchilla's floor.
 
 
 def loss_of_n_s(N: Number, S: Number, Nc: Number, aN: Number, Sc: Number, aS: Number) -> Number:
@@ -185,33 +383,16 @@ def loss_of_n_s(N: Number, S: Number, Nc: Number, aN: Number, Sc: Number, aS: Nu
     return (Nc / N) ** aN + (Sc / S) ** aS
 
 
-def chinchilla(
-    N: Number, D: Number, E: Number, A: Number, alpha: Number, B: Number, beta: Number
-) -> Number:
-    """Chinchilla's Eq. 2. Unlike Kaplan's laws it has a floor E: the text's own entropy."""
-    return E + A / N**alpha + B / D**beta
-
-
-# ---- Sec. 4: overfitting -----------------------------------------------------------------------
-
-
-def overfitting(N: Number, D: Number, Nc: float, aN: float, Dc: float, aD: float) -> Number:
-    """Eq. 4.3: L(N, D) / L(N, infinity) - 1. It depends only on the ratio N^(aN / aD) / D."""
-    return (1 + (N / Nc) ** (aN / aD) * Dc / D) ** aD - 1
-
-
 def tokens_to_avoid_overfitting(N: Number, Nc: float, aN: float, Dc: float, aD: float) -> Number:
     """Eq. 4.4: the D at which Eq. 4.3 is 0.02, the paper's noise from seed to seed."""
-    return (N / Nc) ** (aN / aD) * Dc / (1.02 ** (1 / aD) - 1)
-
-
-# ---- Sec. 5.1: the critical batch size ---------------------------------------------------------
+    ratio = 1.02 ** (1 / aD) - 1  # as in `overfitting`
+    return (N / Nc) ** (aN / aD) * Dc / ratio
 
 
 def steps_to_target(batch: Number, Smin: Number, Emin: Number) -> Number:
     """Eq. 5.1, (S / Smin - 1)(E / Emin - 1) = 1 with E = batch * S, solved for S.
 
-    A small batch saves examples, and a large one steps. Eq. 5.2's compromise is Emin / Smin.
+    A small batch saves data, and a large one steps. Eq. 5.2's compromise is Emin / Smin.
     """
     return Smin + Emin / batch
 
@@ -231,35 +412,13 @@ def least_flops(C: Number, batch: Number, critical: Number) -> Number:
     return C / (1 + batch / critical)
 
 
-# ---- Sec. 6: spending a budget -----------------------------------------------------------------
-
-PF_DAY = 8.64e19  # FLOPs
-
-
 def allocation_exponents(aN: float = 0.076, aS: float = 0.76, aB: float = 0.21) -> Row:
     """Eqs. 1.7 and 1.8: the powers of compute by which size, batch and steps should grow."""
     aC = 1 / (1 / aS + 1 / aB + 1 / aN)  # 0.052 from these rounded values; the paper prints 0.054
     return {"params": aC / aN, "batch": aC / aB, "steps": aC / aS}
 
 
-def papers_plan(C: float) -> Row:
-    """Eq. 1.7 as the paper measured it on its own text (Table 6): C is Cmin, S is Smin."""
-    days = C / PF_DAY
-    return {"params": 1.3e9 * days**0.73, "batch": 2e6 * days**0.24, "steps": 5.4e3 * days**0.03}
-
-
-def best_split(C: float, constants: Row) -> tuple[float, float]:
-    """The N and D with the least loss at 6 N D = C: Chinchilla's Eq. 4, for either L(N, D)."""
-    if "E" in constants:
-        A, alpha, B, beta = (constants[name] for name in ("A", "alpha", "B", "beta"))
-    else:  # the bracket of Eq. 1.5 has the same shape
-        alpha = constants["aN"] / constants["aD"]
-        A, B, beta = constants["Nc"] ** alpha, constants["Dc"], 1
-    N = (alpha * A / (beta * B) * (C / 6) ** beta) ** (1 / (alpha + beta))
-    return N, C / (6 * N)
-
-
-# ---- One fitter for every law: the numerics, which a reader of the paper can skip --------------
+# ---- Fitting a law -----------------------------------------------------------------------------
 
 
 class Law(NamedTuple):
@@ -283,74 +442,25 @@ LAWS = {
     "S(B)": Law(steps_to_target, ["batch"], dict(Smin=None, Emin=None), "steps"),
     "Bcrit(L)": Law(critical_batch, ["loss"], dict(Bstar=2.1e8, aB=0.21), "batch"),
 }
+# A constant that ends on one of its bounds is one that the runs do not decide.
 BOUNDS = dict.fromkeys(["aN", "aD", "aC", "aS", "aB", "alpha", "beta"], (0.005, 3.0))
-BOUNDS |= dict(E=(1e-3, 100), A=(1e-2, 1e15), B=(1e-2, 1e15), Smin=(0.1, 1e9), Emin=(0.1, 1e15))
-SCALE = 1e-6, 1e99  # the bounds of any other constant
-HUBER, STARTS = 1e-3, 200  # Chinchilla's delta, and how many random starts a fit gets
+BOUNDS |= dict(E=(1e-3, 100), A=(1e-2, 1e15), B=(1e-2, 1e15))
+BOUNDS |= dict(Smin=(0.1, 1e9), Emin=(0.1, 1e15))
+SCALE = (1e-6, 1e99)  # the bounds of any other constant
+HUBER = 1e-3  # Chinchilla's delta: a run that misses by more counts linearly, and not squared
+STARTS = 200  # a fit has local minima, so it starts from this many random points
 
 
-def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> tuple[Number, ...]:
-    """Levenberg-Marquardt on the Huber loss, from many starts x (starts, P) at once.
-
-    `counts` weighs the `residuals` (starts, runs). Returns each start's end, cost and convergence.
-    """
-
-    def cost(x: Number) -> Number:
-        r = abs(residuals(x))
-        huber = np.where(r < HUBER, r**2 / 2, HUBER * (r - HUBER / 2))
-        return np.nan_to_num((counts * huber).sum(1), nan=np.inf, posinf=np.inf)
-
-    eye, damping, costs = np.eye(x.shape[1]), np.ones(len(x)), [cost(x)]
-    for _ in range(400):
-        r = residuals(x)
-        J = np.stack([(residuals(x + 1e-7 * e) - r) / 1e-7 for e in eye], 1)  # (starts, P, runs)
-        # Huber's loss is least squares, with less weight on the runs that lie far off.
-        weighted = J * (counts * HUBER / np.maximum(abs(r), HUBER))[:, None]
-        gradient = (weighted * r[:, None]).sum(2)
-        free = np.where(gradient > 0, x > bounds[0], x < bounds[1])  # not pressing on a bound
-        H = weighted @ J.transpose(0, 2, 1) * free[:, None] * free[:, :, None]
-        H = H + damping[:, None, None] * eye * (H + 1e-9)  # more damping, a more cautious step
-        step = np.linalg.solve(np.nan_to_num(H) + 1e-30 * eye, (gradient * free)[..., None])[..., 0]
-        trial = np.clip(x - step, *bounds)
-        better = (trial_cost := cost(trial)) < costs[-1]
-        x = np.where(better[:, None], trial, x)
-        costs.append(np.minimum(trial_cost, costs[-1]))
-        damping = np.clip(damping * np.where(better, 0.3, 4), 1e-9, 1e9)
-    return x, costs[-1], costs[-50] - costs[-1] <= 1e-4 * costs[-1] + 1e-15
-
-
-@np.errstate(all="ignore")  # a far-off start may overflow: it then costs infinity, and loses
-def fit(law: Law, runs: Sequence[Row], bootstrap: int = 0, seed: int = 0) -> Row:
-    """Fit in float64, on the logs of the loss and of the constants. Heed any "problem"."""
-    names, needed = list(law.paper), 3 if "E" in law.paper else 2
-    inputs = [np.array([run[column] for run in runs], float) for column in law.inputs]
-    for column, values in zip(law.inputs, inputs, strict=True):
-        if len(set(values)) < needed or values.max() < 1.2 * values.min():
-            return {"problem": f"it needs {needed} different values of {column}"}
-    if len(set(zip(*inputs, strict=True))) <= len(names):
-        return {"problem": f"its {len(names)} constants need more than {len(names)} different runs"}
-    targets, rng = np.log([float(run[law.output]) for run in runs]), np.random.default_rng(seed)
-    bounds = np.log([BOUNDS.get(name, SCALE) for name in names]).T  # (2, P)
-
-    def residuals(x: Number) -> Number:
-        return np.log(law.function(*inputs, *np.exp(x.T[:, :, None]))) - targets
-
-    starts = rng.uniform(bounds[0], np.minimum(bounds[1], 40), (STARTS, len(names)))
-    ends, costs, settled = descend(residuals, starts, 1, bounds)
-    best, problem = ends[costs.argmin()], None if settled[costs.argmin()] else "it did not converge"
-    if stuck := [n for n, x in zip(names, abs(bounds - best).min(0), strict=True) if x < 1e-3]:
-        problem = f"{' and '.join(stuck)} ended on a bound, so these runs cannot find it"
-    if len(inputs) == 2 and abs(np.corrcoef(np.log(inputs))[0, 1]) > 0.999:
-        problem = f"{' and '.join(law.inputs)} move in step, so their effects cannot be told apart"
-    result: Row = {"constants": dict(zip(names, np.exp(best).tolist(), strict=True))}
-    result |= {"problem": problem, "runs": len(runs), "error": abs(residuals(best[None])).mean()}
-    if bootstrap and not problem and len(runs) >= 3 * len(names):  # fewer give false confidence
-        counts = rng.multinomial(len(runs), [1 / len(runs)] * len(runs), bootstrap)
-        ends, _, _ = descend(residuals, np.tile(best, (bootstrap, 1)), counts, bounds)
-        result["resampled"] = np.exp(ends).tolist()
-        intervals = np.exp(np.percentile(ends, [2.5, 97.5], axis=0)).T.tolist()
-        result["intervals"] = dict(zip(names, intervals, strict=True))
-    return result
+def fit_all(runs: list[Row], config: Config) -> Row:
+    """Fit and print each law that a table of N, D and loss can give."""
+    fits = {}
+    for name in ["L(N)", "L(D)", "L(C)", "L(N,D)", "Chinchilla"]:
+        law = LAWS[name]
+        # A law of one variable holds only where the others are not the limit (Sec. 1.2).
+        chosen = frontier(runs, law.inputs[0]) if len(law.inputs) == 1 else runs
+        fits[name] = fit(law, chosen, config.bootstrap, config.seed)
+        tables.say_fit(name, fits[name], law.paper)
+    return fits
 
 
 def frontier(runs: Sequence[Row], column: str) -> list[Row]:
@@ -362,239 +472,175 @@ def frontier(runs: Sequence[Row], column: str) -> list[Row]:
     return best
 
 
-def span(interval: Sequence[float] | None) -> str:
-    return f"95%: {interval[0]:.4g} to {interval[1]:.4g}" if interval else "no interval"
+@np.errstate(all="ignore")  # a far-off start may overflow: it then costs infinity, and loses
+def fit(law: Law, runs: Sequence[Row], bootstrap: int = 0, seed: int = 0) -> Row:
+    """Chinchilla's Eq. 3, in float64, on the logs of the constants. Heed any "problem"."""
+    names = list(law.paper)
+    inputs = [np.array([run[column] for run in runs], float) for column in law.inputs]  # (R,) each
+    problem = too_few_runs(law, inputs)
+    if problem:
+        return {"problem": problem}
+    log_targets = np.log([float(run[law.output]) for run in runs])  # (R,)
+
+    def residuals(x: Number) -> Number:  # (K, P) -> (K, R)
+        constants = np.exp(x.T[:, :, None])  # (P, K, 1)
+        return np.log(law.function(*inputs, *constants)) - log_targets
+
+    rng = np.random.default_rng(seed)
+    bounds = np.log([BOUNDS.get(name, SCALE) for name in names]).T  # (2, P)
+    highest = np.minimum(bounds[1], 40)  # no constant starts above e^40, about 2e17
+    starts = rng.uniform(bounds[0], highest, (STARTS, len(names)))  # (K, P)
+    ends, costs, converged = descend(residuals, starts, counts=1, bounds=bounds)  # each run once
+    best = ends[costs.argmin()]  # (P,)
+
+    to_bound = abs(bounds - best).min(0)  # (P,)
+    stuck = [name for name, gap in zip(names, to_bound, strict=True) if gap < 1e-3]
+    if len(inputs) == 2 and abs(np.corrcoef(np.log(inputs))[0, 1]) > 0.999:
+        problem = f"{' and '.join(law.inputs)} move in step, so their effects cannot be told apart"
+    elif stuck:
+        problem = f"{' and '.join(stuck)} ended on a bound, so these runs cannot find it"
+    elif not converged[costs.argmin()]:
+        problem = "it did not converge"
+    found: Row = {
+        "constants": dict(zip(names, np.exp(best).tolist(), strict=True)),
+        "problem": problem,
+        "runs": len(runs),
+        "error": abs(residuals(best[None])).mean(),
+    }
+
+    # The bootstrap: draw the runs again with replacement, refit, and see how the constants move.
+    if bootstrap and not problem and len(runs) >= 3 * len(names):  # fewer give false confidence
+        counts = rng.multinomial(len(runs), [1 / len(runs)] * len(runs), bootstrap)  # (K, R)
+        ends, _, _ = descend(residuals, np.tile(best, (bootstrap, 1)), counts, bounds)
+        intervals = np.exp(np.percentile(ends, [2.5, 97.5], axis=0)).T  # (P, 2)
+        found["resampled"] = np.exp(ends).tolist()
+        found["intervals"] = dict(zip(names, intervals.tolist(), strict=True))
+    return found
 
 
-def fit_all(runs: list[Row], config: Config) -> Row:
-    """Fit and print each law that a table of N, D and loss can give."""
-    fits = {}
-    for name in "L(N)", "L(D)", "L(C)", "L(N,D)", "Chinchilla":
-        law = LAWS[name]
-        chosen = frontier(runs, *law.inputs) if len(law.inputs) == 1 else runs
-        fits[name] = found = fit(law, chosen, config.bootstrap, config.seed)
-        if found["problem"]:
-            say(f"\n{name} is not fitted: {found['problem']}")
-            continue
-        say(f"\n{name} on {len(chosen)} runs, which it misses by {found['error']:.2%} on average")
-        for key, value in found["constants"].items():
-            interval = span(found.get("intervals", {}).get(key))
-            say(f"  {key:<6}{value:<11.4g}published {law.paper[key]:<10.3g}{interval}")
-    return fits
+def too_few_runs(law: Law, inputs: list[Number]) -> str | None:
+    needed = 3 if "E" in law.paper else 2  # two points give a slope, and a floor takes a third
+    for column, values in zip(law.inputs, inputs, strict=True):
+        if len(set(values)) < needed or values.max() < 1.2 * values.min():
+            return f"it needs {needed} different values of {column}"
+    constants = len(law.paper)
+    if len(set(zip(*inputs, strict=True))) <= constants:
+        return f"its {constants} constants need more than {constants} different runs"
+    return None
+
+
+def descend(residuals: Callable, x: Number, counts: Number, bounds: Number) -> tuple[Number, ...]:
+    """A general optimiser, which you can skip: Levenberg-Marquardt on the Huber loss.
+
+    It descends from K starts x (K, P) at once. `counts` says how often each of the `residuals`
+    (K, R) counts. Returns each start's end, cost and convergence.
+    """
+
+    def cost(x: Number) -> Number:  # (K,)
+        r = abs(residuals(x))
+        huber = np.where(r < HUBER, r**2 / 2, HUBER * (r - HUBER / 2))
+        return np.nan_to_num((counts * huber).sum(1), nan=np.inf, posinf=np.inf)
+
+    eye = np.eye(x.shape[1])
+    damping = np.ones(len(x))  # (K,) the more of it, the shorter the step
+    costs = [cost(x)]
+    for _ in range(400):
+        r = residuals(x)  # (K, R)
+        slopes = [(residuals(x + 1e-7 * axis) - r) / 1e-7 for axis in eye]
+        jacobian = np.stack(slopes, 1)  # (K, P, R)
+
+        # Huber's loss is least squares, with less weight on the runs that lie far off.
+        weights = counts * HUBER / np.maximum(abs(r), HUBER)  # (K, R)
+        weighted = jacobian * weights[:, None]
+        gradient = (weighted * r[:, None]).sum(2)  # (K, P)
+        hessian = weighted @ jacobian.transpose(0, 2, 1)  # (K, P, P)
+
+        # A damped Newton step, in the constants that are not pressing on a bound.
+        free = np.where(gradient > 0, x > bounds[0], x < bounds[1])  # (K, P)
+        hessian = hessian * free[:, None] * free[:, :, None]
+        hessian = hessian + damping[:, None, None] * eye * (hessian + 1e-9)
+        hessian = np.nan_to_num(hessian) + 1e-30 * eye  # never singular
+        step = np.linalg.solve(hessian, (gradient * free)[..., None])[..., 0]
+        trial = np.clip(x - step, *bounds)
+
+        # Keep a step that helped, and be bolder. Drop one that did not, and be more careful.
+        trial_cost = cost(trial)
+        better = trial_cost < costs[-1]
+        x = np.where(better[:, None], trial, x)
+        costs.append(np.minimum(trial_cost, costs[-1]))
+        damping = np.clip(damping * np.where(better, 0.3, 4), 1e-9, 1e9)
+
+    converged = costs[-50] - costs[-1] <= 1e-4 * costs[-1] + 1e-15
+    return x, costs[-1], converged
+
+
+# ---- Using the fits ----------------------------------------------------------------------------
 
 
 def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
-    """Each sound L(N, D)'s answer, and how far out it lies. "loss" is Chinchilla's, if sound."""
-    point: Row = {"params": N, "tokens": D, "flops": count_flops(N, D)}
-    reach = {key: value / max(run[key] for run in runs) for key, value in point.items()}
+    """What the laws expect of a run, and how far outside the fitted runs it lies."""
+    C = count_flops(N, D)
+    point: Row = {"params": N, "tokens": D, "flops": C}
+    reach = {key: point[key] / max(run[key] for run in runs) for key in point}
     multiples = ", ".join(f"{value:.3g} x the {key}" for key, value in reach.items())
     say(f"\nN = {N:.3g}, D = {D:.3g}. Against the most that was fitted: {multiples}")
-    for name in "L(N,D)", "Chinchilla":
-        if not fits[name]["problem"]:
-            point[name] = point["loss"] = LAWS[name].function(N, D, **fits[name]["constants"])
-            others = [LAWS[name].function(N, D, *x) for x in fits[name].get("resampled", [])]
-            interval = span(np.percentile(others, [2.5, 97.5]).tolist() if others else None)
-            say(f"  {name} predicts a loss of {point[name]:.4f}  ({interval})")
-    if "loss" not in point and not fits["L(C)"]["problem"]:
-        point["loss"] = point["L(C)"] = loss_of_c(point["flops"], **fits["L(C)"]["constants"])
+
+    # A fit is sound if it had no problem. The others predict nothing.
+    sound = {name: found["constants"] for name, found in fits.items() if not found["problem"]}
+    for name in ["L(N,D)", "Chinchilla"]:
+        if name in sound:
+            law = LAWS[name].function
+            point[name] = law(N, D, **sound[name])
+            resampled = [law(N, D, *constants) for constants in fits[name].get("resampled", [])]
+            interval = np.percentile(resampled, [2.5, 97.5]).tolist() if resampled else None
+            say(f"  {name} predicts a loss of {point[name]:.4f}  ({tables.span(interval)})")
+
+    # Our best guess is Chinchilla's, or failing that Kaplan's L(N, D), or failing that L(C).
+    if "Chinchilla" in sound:
+        point["loss"] = point["Chinchilla"]
+    elif "L(N,D)" in sound:
+        point["loss"] = point["L(N,D)"]
+    elif "L(C)" in sound:
+        point["L(C)"] = loss_of_c(C, **sound["L(C)"])
+        point["loss"] = point["L(C)"]
         say(f"  L(C) predicts {point['loss']:.4f}, but only if N and D grow as in the fitted runs")
-    if not fits["L(N,D)"]["problem"]:
-        point["overfitting"] = overfitting(N, D, **fits["L(N,D)"]["constants"])
+    if "L(N,D)" in sound:
+        point["overfitting"] = overfitting(N, D, **sound["L(N,D)"])
         say(f"  By Eq. 4.3, L(N,D) is {point['overfitting']:.1%} above L(N, unlimited data)")
     return point | {"reach": reach}
 
 
 def plan(C: float, runs: list[Row], fits: Row) -> Row:
+    """Sec. 6: how to spend C FLOPs, by the paper's constants and by ours."""
     plans = {"paper": papers_plan(C)}
     figures = ", ".join(f"{key} {value:.3g}" for key, value in plans["paper"].items())
     say(f"\nFor {C:.3g} FLOPs, Eq. 1.7 with the paper's own constants gives {figures}")
-    for name in "L(N,D)", "Chinchilla":
+    for name in ["L(N,D)", "Chinchilla"]:
         if not fits[name]["problem"]:
             say(f"\nThe best split under our fit of {name}:")
-            plans[name] = predict(*best_split(C, fits[name]["constants"]), runs, fits)
+            N, D = best_split(C, fits[name]["constants"])
+            plans[name] = predict(N, D, runs, fits)
     return plans
 
 
-# ---- Tables of finished runs -------------------------------------------------------------------
-
-COLUMNS = {
-    "params": ["params", "parameters", "model size", "n"],
-    "tokens": ["tokens", "training tokens"],
-    "flops": ["flops", "flop", "training flops", "training flop", "compute", "c"],
-    "loss": ["loss", "test loss", "val loss", "val_loss", "eval_loss"],
-}
-SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-
-
-def parse_number(cell: object, is_count: bool = True) -> float:
-    """2e10, 1.3B, 125 M, 1,000,000, or 3,25 with a decimal comma. A doubtful one is refused."""
-    text = re.sub(r"[\s_]", "", str(cell).lower())
-    if is_count and isinstance(cell, str):
-        doubtful = re.fullmatch(r"\d{1,3}(\.\d{3}|,\d{3}[a-z].*)", text)
-        require(not doubtful, f"{cell!r} may have a decimal mark or a thousands mark")
-        text = text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text) else text
-    found = re.fullmatch(r"([+-]?\d*[.,]?\d+(?:e[+-]?\d+)?)([kmbgt]?)", text)
-    if not found or (found[2] and not is_count):
-        raise common.UserError(f"{cell!r} is not a finite number")
-    value = float(found[1].replace(",", ".")) * SUFFIXES[found[2]]
-    require(0 < value < 1e100, f"{cell!r} is not positive and finite")
-    require(value >= 100 or not is_count, f"{cell!r} is too few: give the whole count, as in 125M")
-    return value
-
-
-def read_table(config: Config) -> list[Row]:
-    given = {key: getattr(config, f"{key}_column") for key in COLUMNS}
-    names = {key: [given[key].strip().lower()] if given[key] else COLUMNS[key] for key in COLUMNS}
-    rows = common.read_rows(str(config.table), [name for key in names for name in names[key]])
-    rows = [row for row in rows if str([*row.values()][0]).strip().lower() != "total"]
-    header = [*dict.fromkeys(name for row in rows for name in row)]
-    found = {key: next((name for name in names[key] if name in header), "") for key in names}
-    for key in COLUMNS:
-        optional = key == "flops" or (key == "tokens" and found["flops"])
-        known = found[key] or (optional and not given[key])
-        require(known, f"{config.table}: set --{key}-column to one of {header}")
-    runs, mistakes = [], []
-    for number, row in enumerate(rows, 1):
-        cells, run = {key: row.get(name) for key, name in found.items() if name}, {}
-        amount = "flops" if found["flops"] and cells.get("tokens") in (None, "") else "tokens"
-        for key in "params", amount, "loss":
-            try:
-                run[key] = parse_number(cells[key], is_count=key != "loss")
-            except common.UserError as error:
-                mistakes.append(f"row {number}, {found[key]}: {error}")
-        runs.append(run)
-    more = f"; and {len(mistakes) - 10} more" if len(mistakes) > 10 else ""
-    require(not mistakes, f"{config.table}: {'; '.join(mistakes[:10])}{more}")
-    for run in runs:  # C = 6 N D gives whichever was not read
-        run.setdefault("tokens", run.get("flops", 0) / (6 * run["params"]))
-        run["flops"] = count_flops(run["params"], run["tokens"])
-        require(run["tokens"] >= 100, f"{config.table}: {found['flops']} is too small to be FLOPs")
-    say(f"The first of {len(runs)} runs: " + ", ".join(f"{k} {v:.4g}" for k, v in runs[0].items()))
-    return runs
-
-
-def write_table(runs: list[Row], path: Path) -> None:
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([[*COLUMNS], *([run[key] for key in COLUMNS] for run in runs)])
-
-
 def plot(runs: list[Row], fits: Row, checked: Row, path: Path) -> None:
-    """Fig. 1. Dark points are the frontier that the line was fitted to; the star was not fitted."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 3.5), layout="constrained")
-    for i, name in enumerate(["L(C)", "L(D)", "L(N)"], 1):
+    """Fig. 1: every run, the frontier that each line was fitted to, and the larger run."""
+    panels = []
+    for name in ["L(C)", "L(D)", "L(N)"]:
         [column] = LAWS[name].inputs
-        axes = figure.add_subplot(1, 3, i, xlabel=column, ylabel="test loss", title=name)
-        groups = [(runs, ".", "0.7"), (frontier(runs, column), "o", "C0")]
-        for points, mark, colour in [*groups, ([checked] if checked else [], "*", "C3")]:
-            axes.loglog([p[column] for p in points], [p["loss"] for p in points], mark, c=colour)
+        line = None
         if not fits[name]["problem"]:
-            x = np.array(axes.get_xlim())
-            axes.loglog(x, LAWS[name].function(x, **fits[name]["constants"]), "C1")
-        axes.yaxis.set_minor_formatter("{x:g}")
-    figure.savefig(path, dpi=120)
+            line = partial(LAWS[name].function, **fits[name]["constants"])
+        panels.append(charts.LawPanel(name, column, frontier(runs, column), line))
+    charts.power_laws(runs, panels, checked, path)
 
 
-# ---- Sweep, fit, predict, check ----------------------------------------------------------------
+def __getattr__(name: str) -> Any:
+    """Names that an earlier release had here still work."""
+    from plumbing import released
 
-
-class Sweep:
-    """The ladder of runs, and the larger one that checks the fit. Each run is one rank's work."""
-
-    def __init__(self, config: Config, device: torch.device, out: common.OutputFolder) -> None:
-        self.config, self.device, self.out = config, device, out
-        name = config.tokenizer
-        self.tokenizer = common.load(name)[1] if name else common.byte_tokenizer()
-        with blame("--tokens"):
-            ladder = set(product(config.widths, map(parse_number, config.tokens)))
-        self.ladder = sorted(ladder, key=lambda run: (run[0] ** 2 * run[1], run))  # cheapest first
-        # The larger run grows about equally in N and D, and N goes as the square of the width.
-        (width, tokens), factor = self.ladder[-1], config.check_factor
-        wider = 8 * math.ceil(width * factor**0.25 / 8)
-        self.larger = wider, tokens * factor * (width / wider) ** 2 if factor else 0
-
-        self.text, self.test = read_text(config, self.tokenizer)
-        need = max(tokens, self.larger[1])
-        have = len(self.text) // config.batch_size * config.batch_size * config.max_length
-        advice = f"the text leaves {have:,}: bring more, or lower --tokens or --eval-size"
-        require(have >= need, f"a run needs {need:,.0f} tokens, and {advice}")
-
-    def model(self, width: int) -> Transformer:
-        model = make_model(self.tokenizer.vocab_size, width, self.config.layers, self.config.seed)
-        return common.place(model, None, self.config).to(self.device)
-
-    def run(self, jobs: list[tuple[int, float]]) -> list[Row]:
-        """Train the jobs that the log does not hold yet, one a rank at a time."""
-
-        def work(chunk: Sequence[tuple[int, float]]) -> list[Row]:
-            [(width, tokens)] = chunk
-            run = train_one(model := self.model(width), tokens, self.text, self.test, self.config)
-            if (width, tokens) == jobs[-1]:
-                common.save(model, self.tokenizer, self.out.path / "model")
-            return [run]
-
-        out, ranks = self.out, dist.get_world_size() if dist.is_initialized() else 1
-        for start in tqdm(range(len(out.history), len(jobs), ranks), disable=common.rank() > 0):
-            for run in common.share_out(work, jobs[start : start + ranks]):
-                out.log({"step": len(out.history) + 1} | run)
-                say("N {params:>11,}   D {tokens:>13,}   loss {loss:.4f}".format(**run))
-            out.save()
-            if common.rank() == 0:
-                write_table(out.history, out.path / "runs.csv")
-        return out.history[: len(jobs)]
-
-
-def train(config: Config) -> Row:
-    """Sweep or read the runs, fit the laws, and predict. Returns a summary."""
-    wanted, budget = check(config)
-    device = common.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("gloo", timeout=timedelta(days=7))  # ranks wait for whole runs
-    out = common.OutputFolder(config, "scaling")
-    out.MUTABLE += "|predict|budget|bootstrap|drop_highest"  # a finished sweep can be asked more
-    sweep = None if config.table else Sweep(config, device, out)
-    runs: list = sweep.ladder if sweep else read_table(config)
-    require(config.drop_highest < len(runs), f"--drop-highest leaves none of the {len(runs)} runs")
-    out.start(config)
-    runs = sweep.run(runs) if sweep else runs
-    runs = sorted(runs, key=lambda run: run["loss"])[: len(runs) - config.drop_highest]
-
-    fits, checked = fit_all(runs, config), {}
-    if sweep and config.check_factor:  # the prediction is printed before the run exists
-        (width, tokens), batch = sweep.larger, config.batch_size * config.max_length
-        N, D = count_params(sweep.model(width)), batch * math.ceil(tokens / batch)
-        expected = predict(N, D, runs, fits)
-        checked = sweep.run([*sweep.ladder, sweep.larger])[-1] | {"predicted": expected}
-        for name in [name for name in fits if name in expected]:
-            say(f"  {name} was off by {expected[name] / checked['loss'] - 1:+.1%}")
-    results: Row = {"check": checked, "predictions": [predict(*run, runs, fits) for run in wanted]}
-    results["plans"] = plan(budget, runs, fits) if budget else {}
-
-    if common.rank() == 0:
-        plot(runs, fits, checked, out.path / "curves.png")
-    laws = {name: {k: v for k, v in fits[name].items() if k != "resampled"} for name in fits}
-    usual = laws["Chinchilla"].get("constants", {}) | {"problem": laws["Chinchilla"]["problem"]}
-    return out.finish({}, {}, fit=usual, laws=laws, **results)
-
-
-def check(config: Config) -> tuple[list[tuple[float, float]], float | None]:
-    """Refuse flags that cannot work, and read --predict and --budget."""
-    require(not (config.table and config.data), "choose one of --table and --data")
-    sound = config.widths and all(width > 0 and width % 8 == 0 for width in config.widths)
-    require(sound and config.tokens, "--widths needs multiples of 8, and --tokens a count or more")
-    require(not 0 < config.check_factor < 1.5, "--check-factor must be 0, or at least 1.5")
-    may_be_zero = ["check_factor", "drop_highest", "bootstrap", "seed"]
-    for key, value in vars(config).items():
-        if type(value) in (int, float) and not (value == 0 and key in may_be_zero):
-            require(0 < value < math.inf, f"--{key.replace('_', '-')} cannot be {value}")
-    require(len(config.predict) % 2 == 0, "--predict takes pairs: N, then D")
-    with blame("--predict"):
-        counts = [parse_number(cell) for cell in config.predict]
-    with blame("--budget"):
-        budget = parse_number(config.budget) if config.budget else None
-    return list(zip(counts[::2], counts[1::2], strict=True)), budget
+    return released.find("scaling", name)
 
 
 if __name__ == "__main__":
-    common.launch(train, Config)
+    launch(train, Config)

@@ -1,10 +1,10 @@
-"""ZeRO: the Zero Redundancy Optimizer (arXiv:1910.02054).
+"""ZeRO: the Zero Redundancy Optimizer. Rajbhandari et al. (arXiv:1910.02054).
 
-In data parallelism every rank holds the same weights, gradients and optimizer state: 16 bytes a
+In data parallelism every rank holds the same weights, gradients and optimizer state: 16 bytes per
 parameter. ZeRO gives each rank one slice of them to own, and fetches the rest only when needed.
 The update is the same, memory falls with the ranks, and a micro-batch's traffic is 1.5x at most.
 
-    torchrun zero.py        # offline: four CPU ranks train at each stage, and measure it
+    torchrun zero.py        # the demo: four CPU ranks train at each stage, and measure Fig. 1
     torchrun --nproc-per-node 8 zero.py --stage 3 --model Qwen/Qwen2.5-7B --data corpus.txt
 
     Sec. 3.1, Fig. 1    the bytes that a rank holds                 model_state_bytes
@@ -13,17 +13,20 @@ The update is the same, memory falls with the ranks, and a micro-batch's traffic
     Sec. 5.2, P_os+g    stage 2 also partitions gradients           ZeRO.on_gradient
     Sec. 5.3, P_os+g+p  stage 3 also partitions parameters          Block
 
+A training step is `ZeRO.backward` and then `ZeRO.step`. The loop in `train` is an ordinary one.
+
 Where we differ from the paper:
 - The 16-bit type is bf16, which needs no loss scaling.
 - A rank owns a slice of every layer, not a run of whole layers. The traffic is the same.
-- Of ZeRO-R we have bounded buffers (Sec. 6.2). Partitioned activations (6.1) need tensor
-  parallelism and are left out, and fragmentation (6.3) is left to PyTorch's allocator.
+- Of ZeRO-R we have bounded buffers (Sec. 6.2). Partitioned activations (Sec. 6.1) need tensor
+  parallelism and are left out, and fragmentation (Sec. 6.3) is left to PyTorch's allocator.
+
+Shapes: P is a bucket's elements, and N_d the number of ranks.
 """
 
 import math
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,10 +37,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from tqdm import trange
 
 import common
-from common import Ids, Row, Tokenizer, Transformer, blame, require, say
+from common import Ids, Row, Transformer
+from plumbing import charts, data, devices, flags, messages, pretrained, spawn
+from plumbing.launch import launch
+from plumbing.messages import require, say
+from plumbing.runs import Run
+from plumbing.tokenizer import byte_tokenizer
 
 
 @dataclass
@@ -55,7 +62,7 @@ class Config:
     max_steps: int | None = None  # 0 only evaluates
     learning_rate: float | None = None  # constant after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises
-    batch_size: int | None = None  # rows a step, over all ranks
+    batch_size: int | None = None  # rows per step, over all ranks
     micro_batch_size: int = 4  # rows in one forward pass
     max_length: int | None = None  # the text is cut into rows of this many tokens
     eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
@@ -85,12 +92,18 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
 
 def model_state_bytes(params: float, world_size: int, stage: int, *, mixed: bool = True) -> float:
     """Fig. 1: the bytes of weights, gradients and Adam's state on one of the N_d ranks."""
-    # Mixed precision's K = 12 is an fp32 master and two moments. An fp32 weight is its own master.
-    weights, gradients, optimizer = (2, 2, 12) if mixed else (4, 4, 8)
-    optimizer_share = optimizer / (world_size if stage >= 1 else 1)
-    gradient_share = gradients / (world_size if stage >= 2 else 1)
-    weight_share = weights / (world_size if stage >= 3 else 1)
-    return params * (optimizer_share + gradient_share + weight_share)
+    # Per parameter. K = 12 is an fp32 master and two moments. An fp32 weight is its own master.
+    weights: float = 2 if mixed else 4
+    gradients: float = 2 if mixed else 4
+    optimizer: float = 12 if mixed else 8
+
+    if stage >= 1:
+        optimizer /= world_size
+    if stage >= 2:
+        gradients /= world_size
+    if stage >= 3:
+        weights /= world_size
+    return params * (optimizer + gradients + weights)
 
 
 class Ranks:
@@ -98,160 +111,56 @@ class Ranks:
 
     Stages 1 and 2 update the weights between those two halves, so they send nothing extra.
     Stage 3 gathers twice, for forward and for backward: three halves, or 1.5 times the traffic.
+    That is for one micro-batch per step. With m of them, stages 0 and 1 still send 2 halves,
+    but stage 2 sends m + 1, and stage 3 sends 3 m.
     """
 
     def __init__(self) -> None:
-        self.count = dist.get_world_size() if dist.is_initialized() else 1
+        self.count = dist.get_world_size() if dist.is_initialized() else 1  # N_d
         self.me = dist.get_rank() if dist.is_initialized() else 0
         self.bytes_sent = 0
 
     def average(self, whole: Tensor, scatter: bool) -> Callable[[], Tensor]:
-        """Start averaging over ranks. Returns a function that waits for our slice, or for all."""
+        """Start averaging (P,) over the ranks. Returns a function that waits for the result.
+
+        That is all of the average, or with `scatter` only our slice of it, (P / N_d,).
+        """
         if self.count == 1:
             return lambda: whole
-        self.bytes_sent += (1 if scatter else 2) * (whole.nbytes - whole.nbytes // self.count)
-        if scatter:  # as all-to-all and a sum, since gloo's reduce-scatter is an all-reduce inside
-            slices = torch.empty_like(whole).view(self.count, -1)
-            work = dist.all_to_all_single(slices.view(-1), whole, async_op=True)
+        others_slices = whole.nbytes - whole.nbytes // self.count
+
+        if scatter:
+            # Each rank sends slice i to rank i. (gloo's own reduce-scatter sends twice as much.)
+            received = torch.empty_like(whole).view(self.count, -1)  # (N_d, P / N_d)
+            transfer = dist.all_to_all_single(received.view(-1), whole, async_op=True)
+            self.bytes_sent += others_slices
         else:
-            work = dist.all_reduce(whole, async_op=True)
+            transfer = dist.all_reduce(whole, async_op=True)  # a sum, in place
+            self.bytes_sent += 2 * others_slices
 
         def wait() -> Tensor:
-            work.wait()
-            return slices.mean(0) if scatter else whole.div_(self.count)
+            transfer.wait()
+            return received.mean(0) if scatter else whole.div_(self.count)
 
         return wait
 
     def all_gather(self, whole: Tensor, mine: Tensor) -> None:
-        """Fill `whole` with each rank's slice."""
-        if len(whole) == len(mine):
+        """Fill `whole` (P,) with each rank's slice."""
+        if len(whole) == len(mine):  # one rank, or stage 0
             whole.copy_(mine)
         else:
-            self.bytes_sent += whole.nbytes - mine.nbytes
             dist.all_gather(list(whole.chunk(self.count)), mine)
+            self.bytes_sent += whole.nbytes - mine.nbytes
 
 
 # ---- Sec. 5: the three stages ------------------------------------------------------------------
-
-
-class Bucket:
-    """A few parameters, laid end to end and padded, so that each rank can own an equal slice."""
-
-    def __init__(self, block: nn.Module, params: list[nn.Parameter], zero: "ZeRO") -> None:
-        self.block, self.params, self.shapes = block, params, [p.shape for p in params]
-        self.ranks = zero.ranks
-        full = self.flatten([p.detach() for p in params]).to(zero.device, torch.float32)
-        if self.ranks.count > 1:
-            dist.broadcast(full, src=0)
-        size, me = (len(full) // self.ranks.count, self.ranks.me) if zero.stage else (len(full), 0)
-        mine = slice(size * me, size * (me + 1))
-
-        self.weights = full.to(zero.dtype)  # what the model computes with
-        self.slice = self.weights[mine].clone() if zero.stage == 3 else self.weights[mine]
-        # Small updates would round away in 16 bits, so the optimizer gets an fp32 master copy.
-        needs_master = params[0].requires_grad and zero.dtype != torch.float32
-        self.master = full[mine].clone() if needs_master else self.slice
-        self.grad: Tensor | None = None  # of our slice, averaged over ranks
-        self.lend()
-        if zero.stage == 3:
-            self.free()
-
-    def flatten(self, tensors: list[Tensor]) -> Tensor:
-        padding = tensors[0].new_zeros(-sum(t.numel() for t in tensors) % self.ranks.count)
-        return torch.cat([t.flatten() for t in tensors] + [padding])
-
-    def unflatten(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
-        sizes = [shape.numel() for shape in self.shapes]
-        pieces = zip(self.params, flat[: sum(sizes)].split(sizes), self.shapes, strict=True)
-        return {p: piece.view(shape) for p, piece, shape in pieces}
-
-    def lend(self) -> None:
-        for p, view in self.unflatten(self.weights).items():
-            p.data = view
-
-    def take_gradients(self) -> Tensor:
-        """This rank's own gradients as one tensor. The parameters no longer hold them."""
-        grads = []
-        for p, shape in zip(self.params, self.shapes, strict=True):
-            grads.append(self.slice.new_zeros(shape) if p.grad is None else p.grad)
-            p.grad = None
-        return self.flatten(grads)
-
-    def gather(self) -> None:
-        self.weights.untyped_storage().resize_(self.weights.nbytes)
-        self.ranks.all_gather(self.weights, self.slice)
-        self.lend()
-
-    def free(self) -> None:
-        """Autograd keeps views of the weights for backward, so empty the storage under them."""
-        self.weights.untyped_storage().resize_(0)
-        for p in self.params:
-            p.data = self.slice.new_empty(0)
-
-
-class Block:
-    """Sec. 5.3: a module whose weights exist only while its forward or its backward runs.
-
-    Forward gathers, runs and frees. Backward gathers at the outputs, and frees at the inputs.
-    """
-
-    def __init__(self, module: nn.Module, buckets: list[Bucket]) -> None:
-        self.buckets, self.calls = buckets, set[object]()  # the calls that need the weights now
-        module.register_forward_pre_hook(self.before_forward, with_kwargs=True, prepend=True)
-        module.register_forward_hook(self.after_forward, always_call=True)
-
-    def before_forward(self, _: nn.Module, *inputs: Any) -> None:
-        self.call = object()  # calls overlap when a checkpoint reruns forward inside backward
-        self.hold(self.call)
-        self.in_backward(inputs, partial(self.release, self.call))  # backward ends at the inputs
-
-    def after_forward(self, _: nn.Module, inputs: Any, outputs: Any) -> None:
-        self.release(self.call)
-        self.in_backward(outputs, partial(self.hold, self.call))  # and it begins at the outputs
-
-    @staticmethod
-    def in_backward(values: Any, action: Callable[[], None]) -> None:
-        tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
-        for x in tensors + [x._base for x in tensors]:  # a view loses its hook if changed in place
-            if x is not None and x.grad_fn:
-                x.register_hook(lambda _: action())
-
-    def hold(self, call: object) -> None:
-        for bucket in self.buckets if not self.calls else []:
-            bucket.gather()
-        self.calls.add(call)
-
-    def release(self, *calls: object) -> None:
-        self.calls -= set(calls)
-        for bucket in self.buckets if not self.calls else []:
-            bucket.free()
-
-
-def group(model: nn.Module, blocks: set[nn.Module], size: int) -> list[tuple[nn.Module, list]]:
-    """Each bucket's parameters: up to `size` elements of one block, all trained or all frozen."""
-    owners: dict[nn.Parameter, nn.Module] = {}
-
-    def visit(module: nn.Module, block: nn.Module) -> None:
-        for p in module.parameters(recurse=False):  # one that two blocks share is the model's
-            owners[p] = block if owners.get(p, block) is block else model
-        for child in module.children():
-            visit(child, child if child in blocks else block)
-
-    visit(model, model)
-    runs: dict[tuple[nn.Module, bool], list[list[Tensor]]] = {}
-    for p, block in owners.items():
-        alike = runs.setdefault((block, p.requires_grad), [[]])
-        if alike[-1] and sum(q.numel() for q in alike[-1]) + p.numel() > size:
-            alike.append([])
-        alike[-1].append(p)
-    return [(block, run) for (block, _), alike in runs.items() for run in alike]
 
 
 class ZeRO:
     """Shard `model` in place. Call it as ever, and then `backward(loss)` and `step()`.
 
     All ranks must run the same modules in the same order. Gradients are averaged over ranks.
-    To paste, copy from Ranks to the end of this class. None of that needs common.py.
+    To paste, copy Ranks, ZeRO, Bucket, group and Block. None of them needs common.py.
     """
 
     def __init__(
@@ -263,49 +172,46 @@ class ZeRO:
         *,
         dtype: torch.dtype = torch.float32,  # bfloat16 is mixed precision
         device: torch.device | str | None = None,  # None is where the model is
-        bucket_size: int = 2**23,  # elements; a larger parameter has a bucket to itself
+        bucket_size: int = 2**23,  # elements (Sec. 6.2); a larger parameter gets its own bucket
     ) -> None:
         if stage not in range(4):
             raise ValueError(f"stage must be 0, 1, 2 or 3, not {stage!r}")
-        self.model, self.stage, self.dtype, self.ranks = model, stage, dtype, Ranks()
+        self.model = model
+        self.stage = stage
+        self.dtype = dtype
         self.device = torch.device(device or next(model.parameters()).device)
-        self.buckets = [Bucket(*run, self) for run in group(model, set(blocks), bucket_size)]
-        model.to(self.device)  # its buffers
+        self.ranks = Ranks()
+
+        # A bucket is a few parameters as one flat tensor, of which each rank owns an equal slice:
+        #   weights (P,)        what the model computes with. Its parameters are views of this.
+        #   slice   (P / N_d,)  our part: a view of `weights`, but at stage 3 a lasting copy.
+        #   master  (P / N_d,)  what the optimizer updates: `slice` in fp32, or an fp32 copy of it.
+        #   grad    (P / N_d,)  the slice's gradient, averaged over the ranks.
+        # At stage 0 the slice is the whole bucket.
+        groups = group(model, set(blocks), bucket_size)
+        self.buckets = [Bucket(block, params, self) for block, params in groups]
         self.trained = [bucket for bucket in self.buckets if bucket.params[0].requires_grad]
         self.in_flight: dict[Bucket, Callable[[], Tensor]] = {}  # and what waits for each
+        model.to(self.device)  # the buckets have moved the weights, and this moves the buffers
 
         # Stage 1: the optimizer sees only our slices, so it keeps moments for them alone.
         self.masters = [bucket.master for bucket in self.trained]
         self.optimizer = make_optimizer(self.masters)
+
         # Stage 2: a gradient leaves for its owner as soon as backward has made it.
-        for bucket in self.trained if stage >= 2 else []:
-            for p in bucket.params:
-                p.register_post_accumulate_grad_hook(partial(self.on_gradient, bucket))
-        # Stage 3: a block's weights are gathered when it runs.
-        owners = dict.fromkeys(bucket.block for bucket in self.buckets if stage == 3)
-        self.blocks = [Block(m, [b for b in self.buckets if b.block is m]) for m in owners]
+        self.hooks = []
+        if stage >= 2:
+            for bucket in self.trained:
+                hook = partial(self.on_gradient, bucket)
+                self.hooks += [p.register_post_accumulate_grad_hook(hook) for p in bucket.params]
 
-    def on_gradient(self, bucket: Bucket, _: Tensor) -> None:
-        if all(p.grad is not None for p in bucket.params):
-            self.send(bucket)
-
-    def send(self, bucket: Bucket) -> None:
-        self.receive()  # one bucket travels while backward works on the next
-        self.in_flight[bucket] = self.ranks.average(bucket.take_gradients(), scatter=self.stage > 0)
-
-    def receive(self) -> None:
-        while self.in_flight:
-            bucket, wait = self.in_flight.popitem()
-            bucket.grad = wait() if bucket.grad is None else bucket.grad.add_(wait())
-
-    def flush(self) -> None:
-        """Send all gradients that are still here, and free all weights that are still gathered."""
-        for block in self.blocks:
-            block.release(*block.calls)
-        for bucket in self.trained:
-            if any(p.grad is not None for p in bucket.params):
-                self.send(bucket)
-        self.receive()
+        # Stage 3: a block's weights are gathered only while it runs.
+        self.blocks: list[Block] = []
+        if stage == 3:
+            for module in dict.fromkeys(bucket.block for bucket in self.buckets):
+                its_buckets = [bucket for bucket in self.buckets if bucket.block is module]
+                self.blocks.append(Block(module, its_buckets))
+                self.hooks += self.blocks[-1].hooks
 
     def backward(self, loss: Tensor) -> None:
         """Call it several times before `step` to accumulate. Stages 0 and 1 do that locally."""
@@ -315,286 +221,484 @@ class ZeRO:
 
     def step(self, max_norm: float = math.inf) -> float:
         """Sec. 5.1: update our slices, then share them. Returns the norm before clipping."""
+        # 1. Reduce-scatter: each rank gets the average gradient of the slices that it owns.
+        # Stage 0 all-reduces instead, and stages 2 and 3 have sent theirs during backward.
         self.flush()
+
+        # 2. Clip. The norm is that of the whole gradient, so it adds up every rank's slices.
         squares = torch.zeros((), device=self.device)
         for bucket in self.trained:
             if bucket.grad is not None:
-                bucket.master.grad, bucket.grad = bucket.grad.float(), None
-                squares += bucket.master.grad.dot(bucket.master.grad)
-        if self.stage >= 1 and self.ranks.count > 1:  # the norm is over every rank's slices
+                grad = bucket.grad.float()  # (P / N_d,)
+                squares += grad.dot(grad)
+                bucket.master.grad = grad
+                bucket.grad = None
+        if self.stage >= 1 and self.ranks.count > 1:
             dist.all_reduce(squares)
-        if (norm := squares.sqrt()) > max_norm:
+        norm = squares.sqrt()
+        if norm > max_norm:
             nn.utils.clip_grads_with_norm_(self.masters, max_norm, norm)
+
+        # 3. Update. Adam treats each element by itself, so a slice needs nothing from the others.
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+        # 4. All-gather the new weights.
         self.publish()
         return norm.item()
 
     def publish(self) -> None:
+        """From the masters to the model. Stage 3 gathers later, when a block next runs."""
         for bucket in self.trained:
             bucket.slice.copy_(bucket.master)  # rounds to 16 bits; in fp32 they are one tensor
             if self.stage in (1, 2):
                 self.ranks.all_gather(bucket.weights, bucket.slice)
 
+    def on_gradient(self, bucket: "Bucket", _: Tensor) -> None:
+        """Sec. 5.2: autograd calls this in the middle of backward, for each new gradient."""
+        if all(p.grad is not None for p in bucket.params):
+            self.send(bucket)
+
+    def send(self, bucket: "Bucket") -> None:
+        self.receive()  # only one bucket travels, while backward works on the next
+        gradients = bucket.take_gradients()  # (P,)
+        self.in_flight[bucket] = self.ranks.average(gradients, scatter=self.stage >= 1)
+
+    def receive(self) -> None:
+        while self.in_flight:
+            bucket, wait = self.in_flight.popitem()
+            average = wait()
+            if bucket.grad is None:
+                bucket.grad = average
+            else:  # an earlier micro-batch has left its gradient here
+                bucket.grad += average
+
+    def flush(self) -> None:
+        """Free all weights that are still gathered, and send all gradients that are still here."""
+        # A block frees its weights when backward reaches its inputs. Token ids have no gradient,
+        # so the block that takes them is never told.
+        for block in self.blocks:
+            block.release(*block.calls)
+        for bucket in self.trained:
+            if any(p.grad is not None for p in bucket.params):
+                self.send(bucket)
+        self.receive()
+
+    # The rest of this class measures and saves. A training step needs none of it.
+
     def bytes_held(self) -> dict[str, int]:
-        """The sizes of the storages that are alive now, each counted once."""
-        params, buckets = list(self.model.parameters()), self.buckets
-        kinds = {
-            "weights": [*params, *(t for b in buckets for t in (b.weights, b.slice))],
-            "gradients": [p.grad for p in params] + [b.grad for b in buckets],
-            "optimizer": tree_leaves([self.masters, *self.optimizer.state.values()]),
-        }
-        held, seen = dict.fromkeys(kinds, 0), set()
+        """What `model_state_bytes` predicts, measured on the tensors that are alive now."""
+        weights: list[Any] = list(self.model.parameters())
+        gradients = [p.grad for p in weights]
+        for bucket in self.buckets:
+            weights += [bucket.weights, bucket.slice]
+            gradients.append(bucket.grad)
+        states = tree_leaves([self.masters, *self.optimizer.state.values()])
+        kinds = {"weights": weights, "gradients": gradients, "optimizer": states}
+
+        held = dict.fromkeys(kinds, 0)
+        counted = set()  # views share a storage, which must count only once
         for kind, tensors in kinds.items():
-            for storage in (t.untyped_storage() for t in tensors if isinstance(t, Tensor)):
-                held[kind] += storage.nbytes() * (storage.data_ptr() not in seen)
-                seen.add(storage.data_ptr())
+            for storage in [t.untyped_storage() for t in tensors if isinstance(t, Tensor)]:
+                if storage.data_ptr() not in counted:
+                    counted.add(storage.data_ptr())
+                    held[kind] += storage.nbytes()
         return held | {"total": sum(held.values())}
+
+    @property
+    def place(self) -> str:
+        return f"rank {self.ranks.me} of {self.ranks.count} at stage {self.stage}"
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard, for the same model, stage and number of ranks."""
-        place = f"rank {self.ranks.me} of {self.ranks.count} at stage {self.stage}"
-        tensors = [t.to("cpu", copy=True) for t in [*self.masters, *self.model.buffers()]]
-        return {"place": place, "tensors": tensors, "optimizer": self.optimizer.state_dict()}
+        tensors = [*self.masters, *self.model.buffers()]
+        return {
+            "place": self.place,
+            "tensors": [tensor.to("cpu", copy=True) for tensor in tensors],
+            "optimizer": self.optimizer.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["place"] != (place := self.state_dict()["place"]):
-            raise ValueError(f"this shard is for {state['place']}, not {place}")
-        for t, saved in zip([*self.masters, *self.model.buffers()], state["tensors"], strict=True):
-            t.copy_(saved)
+        if state["place"] != self.place:
+            raise ValueError(f"this shard is for {state['place']}, not {self.place}")
+        tensors = [*self.masters, *self.model.buffers()]
+        for tensor, saved in zip(tensors, state["tensors"], strict=True):
+            tensor.copy_(saved)
         self.optimizer.load_state_dict(state["optimizer"])
         self.publish()
 
-    def full_state_dict(self) -> dict[str, Tensor]:
+    def full_state_dict(self, every_rank: bool = False) -> dict[str, Tensor]:
         """The model's ordinary state, in fp32 on rank 0's CPU. All ranks call it; others get {}."""
+        wanted = every_rank or self.ranks.me == 0
         full: dict[Any, Tensor] = {}
         for bucket in self.buckets:
-            whole = bucket.master.new_empty(len(bucket.weights))
+            whole = bucket.master.new_empty(len(bucket.weights))  # (P,)
             self.ranks.all_gather(whole, bucket.master)
-            full |= bucket.unflatten(whole.cpu().float()) if self.ranks.me == 0 else {}
-        named = self.model.state_dict(keep_vars=True) if self.ranks.me == 0 else {}
+            if wanted:
+                full |= bucket.unflatten(whole.cpu().float())
+        if not wanted:
+            return {}
+        named = self.model.state_dict(keep_vars=True)  # parameters, and buffers too
         return {name: full.get(tensor, tensor).cpu() for name, tensor in named.items()}
 
-
-# ---- Text, and its loss ------------------------------------------------------------------------
-
-
-def read_text(source: str, tokenizer: Tokenizer, max_length: int) -> list[Ids]:
-    """Join the documents, each followed by an end token, and cut them into rows."""
-    ids: Ids = []
-    for number, row in enumerate(common.read_rows(source, ["text"], whole=True), 1):
-        require("text" in row, f"{source}, row {number}: no column text among {[*row]}")
-        ids += tokenizer.bos + tokenizer.encode(str(row["text"] or "")) + tokenizer.stop_ids[-1:]
-    require(len(ids) > 1, f"{source} has no token to predict")
-    return [ids[i : i + max_length] for i in range(0, len(ids) - 1, max_length)]
+    def unshard(self, every_rank: bool = True) -> None:
+        """End ZeRO: leave an ordinary model, in fp32 on the CPU. All ranks call it."""
+        for hook in self.hooks:
+            hook.remove()
+        weights = self.full_state_dict(every_rank)
+        if weights:
+            for name, p in self.model.named_parameters():
+                p.data = weights[name]
+            self.model.cpu()
 
 
-def read_data(config: Config, tokenizer: Tokenizer) -> tuple[list[Ids], list[Ids]]:
-    rows = read_text(config.data, tokenizer, config.max_length)
-    if config.eval_data:
-        held_out = read_text(config.eval_data, tokenizer, config.max_length)
-    else:
-        kept = max(1, len(rows) - min(math.ceil(len(rows) / 10), 1000))
-        rows, held_out = rows[:kept], rows[kept:]
-    say(f"{len(rows)} rows to train on, {len(held_out[: config.eval_size])} to test")
-    return rows, held_out[: config.eval_size]
+# ---- The loop ----------------------------------------------------------------------------------
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
+    check(config)
+    device = devices.pick_device(config.device)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    if config.model is None:
+        return compare_stages(config)
+
+    with Run(config, "zero") as run:  # the output folder: log, checkpoints and results
+        torch.manual_seed(config.seed)
+        model_was_given = model is not None
+        if model is None:
+            model, tokenizer = pretrained.load(config.model)  # on the CPU, until it is sliced
+            if config.from_scratch:
+                model = Transformer(model.config)
+        else:
+            tokenizer = pretrained.load_tokenizer(config.model)
+        config = flags.fill_defaults(config, DEFAULTS, model, device)
+        rows, held_out = data.read_text(config, tokenizer, run)
+
+        params = sum(p.numel() for p in model.parameters())
+        mixed = config.dtype == "bfloat16"
+        formula = model_state_bytes(params, common.world_size(), config.stage, mixed=mixed)
+
+        devices.place(model, None, config)
+        adam = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
+        dtype = torch.bfloat16 if mixed else torch.float32
+        zero = ZeRO(Loss(model), adam, config.stage, model.layers, dtype=dtype, device=device)
+
+        size = config.micro_batch_size
+        run.track(config, per_rank=zero)  # each rank saves its own shard, and --resume restores it
+        if not run.resumed:
+            run.before = evaluate(zero, held_out, size)
+
+        for step in run.steps(config.max_steps, show=["loss"]):
+            zero.ranks.bytes_sent = 0
+            warmup = min(1, step / max(1, config.warmup_steps))
+            learning_rate = config.learning_rate * warmup
+            zero.optimizer.param_groups[0]["lr"] = learning_rate
+
+            # Forward and backward on this rank's share of the batch, and then the update.
+            batch = common.batch_at(rows, step, config.batch_size, config.seed)
+            loss = accumulate_gradients(zero, batch, size)
+            held = zero.bytes_held()  # with the gradients; Adam has its moments from step 2 on
+            grad_norm = zero.step(max_norm=1.0)
+            require(math.isfinite(grad_norm), "the loss is not finite: try a lower --learning-rate")
+
+            metrics = {"loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate}
+            metrics |= {f"bytes/{kind}": count for kind, count in held.items()}
+            metrics["bytes/sent"] = zero.ranks.bytes_sent
+            run.report(metrics)
+            if run.evaluation_is_due():
+                run.report_evaluation(evaluate(zero, held_out, size))
+
+        after = evaluate(zero, held_out, size) if run.history else run.before
+        zero.unshard(every_rank=model_was_given)  # to save it, one whole copy is enough
+        run.save_model(model, tokenizer)
+
+        stages = {}
+        if run.history:
+            stages[str(config.stage)] = run.history[-1] | {"bytes/formula": formula}
+        charts.memory_by_stage(stages, run.path / "curves.png")
+        return run.finish(run.before, after, stages=stages)
+
+
+def accumulate_gradients(zero: ZeRO, batch: list[Ids], size: int) -> float:
+    """Backward on this rank's rows, `size` at a time. Returns the whole batch's loss per token."""
+    tokens = count_targets(batch)
+    # We want the sum over all ranks' tokens, divided by their number. ZeRO takes the mean over
+    # ranks, and not the sum, so we multiply by the number of ranks to undo that.
+    ranks = zero.ranks.count
+
+    loss = torch.zeros((), device=zero.device)
+    for micro in my_micro_batches(batch, size):
+        summed = zero.model(micro)
+        zero.backward(summed * ranks / tokens)
+        loss += summed.detach() / tokens
+    if ranks > 1:
+        dist.all_reduce(loss)  # only for the log
+    return loss.item()
+
+
+def count_targets(rows: list[Ids]) -> int:
+    return sum(len(ids) - 1 for ids in rows)  # nothing predicts a row's first token
+
+
+def my_micro_batches(rows: list[Ids], size: int) -> list[Sequence[Ids]]:
+    """A collective needs every rank, so one that runs out of rows gets empty micro-batches."""
+    mine = common.my_chunks(rows, size)
+    most = math.ceil(len(rows) / common.world_size() / size)
+    return mine + [[]] * (most - len(mine))
 
 
 class Loss(nn.Module):
-    """The summed next-token loss. At stage 3, every use of a weight must be inside one forward."""
+    """The summed next-token loss. It is a module so that stage 3 sees the head in a forward."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, rows: Sequence[Ids]) -> Tensor:
-        firsts, rests = [ids[:1] for ids in rows], [ids[1:] for ids in rows]
-        return -common.completion_logps(self.model, firsts, rests)[0].sum()
-
-
-def mean_loss(zero: ZeRO, rows: list[Ids], size: int, learn: bool = False) -> float:
-    """The loss a token over all ranks' rows, `size` at a time. With `learn`, also its gradient."""
-    tokens, total = sum(len(ids) - 1 for ids in rows), torch.zeros((), device=zero.device)
-    mine = common.my_chunks(rows, size)
-    for turn in range(math.ceil(len(rows) / zero.ranks.count / size)):
-        with torch.set_grad_enabled(learn):  # a rank with no rows left takes part with a dummy
-            loss = zero.model(mine[turn]) if turn < len(mine) else 0 * zero.model([[0, 0]])
-        if learn:
-            zero.backward(loss * zero.ranks.count / tokens)  # since ZeRO averages over ranks
-        total += loss.detach() / tokens
-    if dist.is_initialized():
-        dist.all_reduce(total)
-    return total.item()
-
-
-# ---- Training ----------------------------------------------------------------------------------
-
-
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
-    check(config)
-    device = common.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    if config.model is None:
-        return compare_stages(config)
-    out = common.OutputFolder(config, "zero")
-    torch.manual_seed(config.seed)
-    loaded, tokenizer = common.load(config.model)  # on the CPU, where it stays until it is sliced
-    model = loaded = model or (Transformer(loaded.config) if config.from_scratch else loaded)
-    config, size = fill_defaults(config, model, device), sum(p.numel() for p in model.parameters())
-    rows, held_out = read_data(config, tokenizer)
-
-    adam = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
-    net, dtype = Loss(common.place(model, None, config)), getattr(torch, config.dtype)
-    zero = ZeRO(net, adam, config.stage, model.layers, dtype=dtype, device=device)
-    if out.checkpoint.exists():
-        load_shard(zero, out.checkpoint)
-    state = out.start(config)
-
-    def evaluate() -> Row:
-        return {"loss": mean_loss(zero, held_out, config.micro_batch_size)} if held_out else {}
-
-    before = state["before"] if state else evaluate()
-    bar = trange(len(out.history) + 1, config.max_steps + 1, desc="ZeRO", disable=common.rank() > 0)
-    for step in bar:
-        started, zero.ranks.bytes_sent = time.perf_counter(), 0
-        batch = common.batch_at(rows, step, config.batch_size, config.seed)
-        loss = mean_loss(zero, batch, config.micro_batch_size, learn=True)  # forward and backward
-        held = zero.bytes_held()  # with the gradients; Adam has its moments from step 2 on
-        learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
-        zero.optimizer.param_groups[0]["lr"] = learning_rate
-        grad_norm = zero.step(max_norm=1.0)
-        require(math.isfinite(grad_norm), "the loss is not finite: try a lower --learning-rate")
-
-        record: Row = dict(step=step, loss=loss, grad_norm=grad_norm, learning_rate=learning_rate)
-        record |= {f"bytes/{kind}": count for kind, count in held.items()}
-        record |= {"bytes/sent": zero.ranks.bytes_sent, "step_time": time.perf_counter() - started}
-        if config.eval_steps and step % config.eval_steps == 0:
-            record |= {f"eval_{key}": value for key, value in evaluate().items()}
-        out.log(record)
-        bar.set_postfix(loss=record["loss"], refresh=False)
-        if step == config.max_steps or (config.save_steps and step % config.save_steps == 0):
-            save_shard(zero, out, step, before)
-
-    after = evaluate() if out.history else before
-    formula = model_state_bytes(size, zero.ranks.count, config.stage, mixed=dtype != torch.float32)
-    stages = {str(config.stage): last | {"bytes/formula": formula} for last in out.history[-1:]}
-    if weights := zero.full_state_dict():
-        for name, p in net.named_parameters():
-            p.data = weights[name]
-        common.save(model, tokenizer, out.path / "model")
-        plot(stages, out.path / "curves.png")
-    return out.finish(before, after, stages=stages)
-
-
-def save_shard(zero: ZeRO, out: common.OutputFolder, step: int, before: Row) -> None:
-    """Each rank writes its shard. Only when all have does the checkpoint move on to this step."""
-    folder = out.checkpoint.with_name(f"step-{step}")
-    folder.mkdir(parents=True, exist_ok=True)
-    torch.save(zero.state_dict(), folder / f"rank-{zero.ranks.me}.pt")
-    common.share_out(list, [])  # waits for the others
-    out.save(before=before, step=step, ranks=zero.ranks.count)
-    for old in set(folder.parent.glob("step-*")) - {folder} if zero.ranks.me == 0 else []:
-        shutil.rmtree(old)
-
-
-def load_shard(zero: ZeRO, checkpoint: Path) -> None:
-    def read(file: Path) -> Row:
-        with blame(f"--resume: {file}"):
-            return torch.load(file, map_location="cpu", weights_only=True)
-
-    saved = read(checkpoint)
-    require(saved["ranks"] == zero.ranks.count, f"--resume: this run needs {saved['ranks']} ranks")
-    files = [checkpoint.parent / f"step-{saved['step']}/rank-{r}.pt" for r in range(saved["ranks"])]
-    common.share_out(lambda mine: [len(read(*mine))], files)  # if one is bad, all ranks stop
-    with blame("--resume"):
-        zero.load_state_dict(read(files[zero.ranks.me]))
+        if not rows:  # take part in the collectives, and add nothing
+            return 0 * self.forward([[0, 0]])
+        firsts = [ids[:1] for ids in rows]
+        targets = [ids[1:] for ids in rows]
+        logps, _ = common.completion_logps(self.model, firsts, targets)  # (rows, tokens)
+        return -logps.sum()
 
 
 def check(config: Config) -> None:
+    flags.check(config, may_be_zero={"stage"})
     require((config.model is None) == (config.data is None), "--model and --data go together")
     require(config.max_length != 1, "--max-length 1 leaves no token to predict")
-    may_be_zero = "stage seed max_steps warmup_steps eval_size eval_steps save_steps"
-    for key, value in vars(config).items():
-        if type(value) in (int, float) and not (value == 0 and key in may_be_zero.split()):
-            require(0 < value < math.inf, f"--{key.replace('_', '-')} cannot be {value}")
 
 
-def fill_defaults(config: Config, model: Transformer, device: torch.device) -> Config:
-    size = sum(p.numel() for p in model.parameters())
-    column = 0 if size < 5e6 else 2 if device.type == "cuda" else 1
-    chosen: Row = {k: row[column] for k, row in DEFAULTS.items() if getattr(config, k) is None}
-    say(f"{size:,} parameters on {device}. " + ", ".join(f"{k} {v}" for k, v in chosen.items()))
-    config = replace(config, **chosen)
-    return replace(config, max_length=min(config.max_length, model.config.max_position_embeddings))
+# ---- Buckets: what a rank owns -----------------------------------------------------------------
 
 
-# ---- Fig. 1, measured --------------------------------------------------------------------------
+class Bucket:
+    """A few parameters, laid end to end and padded, so that each rank can own an equal slice."""
+
+    def __init__(self, block: nn.Module, params: list[nn.Parameter], zero: "ZeRO") -> None:
+        self.block = block
+        self.params = params
+        self.shapes = [p.shape for p in params]
+        self.ranks = zero.ranks
+
+        full = self.flatten([p.detach() for p in params])  # (P,)
+        full = full.to(zero.device, torch.float32)
+        if self.ranks.count > 1:
+            dist.broadcast(full, src=0)  # every rank starts from rank 0's weights
+        mine = slice(None)  # at stage 0, every rank owns everything
+        if zero.stage >= 1:
+            size = len(full) // self.ranks.count
+            mine = slice(size * self.ranks.me, size * (self.ranks.me + 1))
+
+        self.weights = full.to(zero.dtype)  # (P,)
+        self.slice = self.weights[mine]  # (P / N_d,)
+        self.grad: Tensor | None = None  # (P / N_d,)
+        self.lend()
+        if zero.stage == 3:  # keep our slice, and nothing else
+            self.slice = self.slice.clone()
+            self.free()
+
+        # Sec. 3.1: small updates would round away in 16 bits, so the optimizer gets an fp32 copy.
+        needs_master = params[0].requires_grad and zero.dtype != torch.float32
+        self.master = full[mine].clone() if needs_master else self.slice
+
+    def flatten(self, tensors: list[Tensor]) -> Tensor:
+        elements = sum(tensor.numel() for tensor in tensors)
+        padding = tensors[0].new_zeros(-elements % self.ranks.count)
+        return torch.cat([tensor.flatten() for tensor in tensors] + [padding])
+
+    def unflatten(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
+        """Each parameter's part of `flat` (P,), as a view with the parameter's shape."""
+        views = {}
+        start = 0
+        for p, shape in zip(self.params, self.shapes, strict=True):
+            views[p] = flat[start : start + shape.numel()].view(shape)
+            start += shape.numel()
+        return views
+
+    def lend(self) -> None:
+        """Make the model's parameters views of `weights`, so that one collective fills them all."""
+        for p, view in self.unflatten(self.weights).items():
+            p.data = view
+
+    def take_gradients(self) -> Tensor:
+        """This rank's own gradients as one tensor (P,). The parameters no longer hold them."""
+        grads = []
+        for p, shape in zip(self.params, self.shapes, strict=True):
+            unused = p.grad is None
+            grads.append(self.slice.new_zeros(shape) if unused else p.grad)
+            p.grad = None
+        return self.flatten(grads)
+
+    def gather(self) -> None:
+        """Undo `free`. The same storage fills again, so autograd's views of it are good again."""
+        self.weights.untyped_storage().resize_(self.weights.nbytes)
+        self.ranks.all_gather(self.weights, self.slice)
+        self.lend()
+
+    def free(self) -> None:
+        """Autograd keeps views of the weights for backward, so empty the storage under them."""
+        self.weights.untyped_storage().resize_(0)
+        for p in self.params:
+            p.data = self.slice.new_empty(0)
+
+
+def group(model: nn.Module, blocks: set[nn.Module], size: int) -> list[tuple[nn.Module, list]]:
+    """Each bucket's parameters: up to `size` elements of one block, all trained or all frozen."""
+    # A parameter belongs to the nearest block around it. One that two blocks share, such as a
+    # tied embedding, belongs to the whole model.
+    owners: dict[nn.Parameter, nn.Module] = {}
+
+    def visit(module: nn.Module, block: nn.Module) -> None:
+        for p in module.parameters(recurse=False):
+            shared = p in owners and owners[p] is not block
+            owners[p] = model if shared else block
+        for child in module.children():
+            visit(child, child if child in blocks else block)
+
+    visit(model, model)
+
+    alike: dict[tuple[nn.Module, bool], list[nn.Parameter]] = {}
+    for p, block in owners.items():
+        alike.setdefault((block, p.requires_grad), []).append(p)
+
+    groups: list[tuple[nn.Module, list]] = []
+    for (block, _), params in alike.items():
+        filled = math.inf  # so that the first parameter starts a new bucket
+        for p in params:
+            if filled + p.numel() > size:
+                groups.append((block, []))
+                filled = 0
+            groups[-1][1].append(p)
+            filled += p.numel()
+    return groups
+
+
+# ---- Sec. 5.3: stage 3 gathers each block as it runs -------------------------------------------
+
+
+class Block:
+    """Sec. 5.3: a module whose weights exist only while its forward or its backward runs.
+
+    Forward gathers at the inputs and frees at the outputs. Backward runs the other way, so it
+    gathers when a gradient reaches the outputs, and frees when one reaches the inputs.
+    This is not `common.Block`, the transformer's layer, but the hooks around any such module.
+    """
+
+    def __init__(self, module: nn.Module, buckets: list[Bucket]) -> None:
+        self.buckets = buckets
+        # The calls that need the weights now. Gradient checkpointing reruns a forward inside a
+        # backward, and the end of that forward must not free what the backward still needs.
+        self.calls: set[object] = set()
+        self.hooks = [
+            module.register_forward_pre_hook(self.before_forward, with_kwargs=True, prepend=True),
+            module.register_forward_hook(self.after_forward, always_call=True),
+        ]
+
+    def before_forward(self, _: nn.Module, *inputs: Any) -> None:
+        self.call = object()  # a name for this forward and its backward
+        self.hold(self.call)
+        self.in_backward(inputs, partial(self.release, self.call))
+
+    def after_forward(self, _: nn.Module, inputs: Any, outputs: Any) -> None:
+        self.release(self.call)
+        self.in_backward(outputs, partial(self.hold, self.call))
+
+    def hold(self, call: object) -> None:
+        if not self.calls:
+            for bucket in self.buckets:
+                bucket.gather()
+        self.calls.add(call)
+
+    def release(self, *calls: object) -> None:
+        self.calls -= set(calls)
+        if not self.calls:
+            for bucket in self.buckets:
+                bucket.free()
+
+    @staticmethod
+    def in_backward(values: Any, action: Callable[[], None]) -> None:
+        """Do `action` when backward reaches any tensor among `values`."""
+        tensors = [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+        # A view loses its hook if it is changed in place, so the tensor under it gets one too.
+        bases = [x._base for x in tensors if x._base is not None]
+        for x in tensors + bases:
+            if x.grad_fn:
+                x.register_hook(lambda _: action())
+
+
+# ---- Evaluation --------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def evaluate(zero: ZeRO, held_out: list[Ids], size: int) -> Row:
+    """The held-out loss per token."""
+    if not held_out:
+        return {}
+    tokens = count_targets(held_out)
+    loss = torch.zeros((), device=zero.device)
+    for micro in my_micro_batches(held_out, size):
+        loss += zero.model(micro) / tokens
+    if zero.ranks.count > 1:
+        dist.all_reduce(loss)
+    return {"loss": loss.item()}
+
+
+# ---- The demo: Fig. 1, measured ----------------------------------------------------------------
 
 
 def compare_stages(config: Config) -> Row:
     """Train one tiny model on Python source at each stage, as an ordinary run in a subfolder."""
-    out = common.OutputFolder(config, "zero")
-    if not dist.is_initialized():
-        config = replace(config, output_dir=str(out.path), device="cpu")
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True)  # where the four will meet
-        try:
-            torch.multiprocessing.spawn(one_of_four, (config, store.port), nprocs=4)
-        except torch.multiprocessing.ProcessRaisedException as error:
-            raise common.UserError(str(error).strip().splitlines()[-1]) from error
-        return common.read_json(out.path / "summary.json")
-    out.start(config)
-    common.share_out(lambda _: make_toy(out.path, config.seed), ["once"])
-    toy, stages = replace(config, model=f"{out.path}/base", data=f"{out.path}/toy.txt"), Row()
-    for stage in (0, 1, 2, 3) if config.stage is None else (config.stage,):
-        folder = out.path / f"stage-{stage}"
-        begun = (folder / "settings.json").exists() and config.resume
-        summary = train(replace(toy, stage=stage, output_dir=str(folder), resume=begun))
-        stages |= summary["stages"]
+    if not dist.is_initialized():  # one rank has nobody to share with
+        return spawn.on_cpu_ranks(compare_stages, config, "zero", count=4)
 
-    say("\nstage   weights gradients optimizer     total   formula      sent  s a step      loss")
-    for name, last in stages.items():
-        kinds = "weights", "gradients", "optimizer", "total", "formula", "sent"
-        cells = [last[f"bytes/{kind}"] / 1e6 for kind in kinds] + [last["step_time"], last["loss"]]
-        say(f"{name:<5}" + "".join(f"{cell:>10.3f}" for cell in cells))
-    say(f"Megabytes on one of {dist.get_world_size()} ranks, in the last step.")
-    if common.rank() == 0:
-        shutil.copytree(folder / "model", out.path / "model", dirs_exist_ok=True)
-        shutil.copy(folder / "metrics.jsonl", out.path)
-        plot(stages, out.path / "curves.png")
-    return out.finish(summary["before"], summary["after"], stages=stages)
+    with Run(config, "zero") as run:
+        run.prepare(make_toy, config.seed)
+        run.track(config)
+        toy = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.txt")
 
+        stages: dict[str, Row] = {}  # each stage's last step
+        for stage in (0, 1, 2, 3):
+            if config.stage in (None, stage):
+                name = f"stage-{stage}"
+                summary = train(run.inner(replace(toy, stage=stage), name))
+                stages |= summary["stages"]
 
-def one_of_four(rank: int, config: Config, port: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=4)
-    compare_stages(config)
-    dist.barrier()
+        kinds = ["weights", "gradients", "optimizer", "total", "formula", "sent"]
+        table = {}
+        for number, last in stages.items():
+            megabytes = {kind: last[f"bytes/{kind}"] / 1e6 for kind in kinds}
+            table[number] = last | megabytes
+        messages.say_table(table, [*kinds, "step_time", "loss"], corner="stage")
+        say(f"Megabytes on one of {common.world_size()} ranks, in the last step.")
+
+        run.combine([name], model_from=name)
+        charts.memory_by_stage(stages, run.path / "curves.png")
+        return run.finish(summary["before"], summary["after"], stages=stages)
 
 
 def make_toy(folder: Path, seed: int) -> None:
+    """A random model of four layers, and a module of the standard library for it to learn."""
     torch.manual_seed(seed)
-    model = Transformer(common.ModelConfig(257, 64, 256, 4, 4))
-    common.save(model, common.byte_tokenizer(), folder / "base")
+    shape = common.ModelConfig(
+        vocab_size=257,
+        hidden_size=64,
+        intermediate_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+    )
+    pretrained.save(Transformer(shape), byte_tokenizer(), folder / "base")
     shutil.copy(shutil.__file__, folder / "toy.txt")
 
 
-def plot(stages: dict[str, Row], path: Path) -> None:
-    from matplotlib.figure import Figure
+def __getattr__(name: str) -> Any:
+    """Names that an earlier release had here still work."""
+    from plumbing import released
 
-    figure = Figure(figsize=(6, 3), layout="constrained")
-    bars = figure.add_subplot(xlabel="MB on one rank", ylabel="stage", yinverted=True)
-    left = torch.zeros(len(stages))
-    for kind in "weights", "gradients", "optimizer":
-        sizes = torch.tensor([last[f"bytes/{kind}"] / 1e6 for last in stages.values()])
-        bars.barh(list(stages), sizes, left=left, label=kind)
-        left = left + sizes
-    formulas = [last["bytes/formula"] / 1e6 for last in stages.values()]
-    bars.plot(formulas, list(stages), "k|", markersize=24, label="formula")
-    bars.legend()
-    figure.savefig(path, dpi=120)
+    return released.find("zero", name)
 
 
 if __name__ == "__main__":
-    common.launch(train, Config)
+    launch(train, Config)

@@ -15,10 +15,11 @@ from pathlib import Path
 import torch
 import tyro
 
-import common
 import scaling
 from common import ModelConfig, Row, Transformer
 from experiments.plot_runs import keep, panels
+from plumbing import data
+from plumbing.tokenizer import byte_tokenizer
 from scaling import LAWS, count_params
 
 # Width, layers and heads
@@ -39,14 +40,16 @@ class Settings:
 
 class Study:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.every = settings, max(1, settings.steps // 50)
+        self.settings = settings
+        self.every = max(1, settings.steps // 50)  # steps between the points of a curve
         self.config = scaling.Config(settings.data, eval_size=256, seed=settings.seed)
-        self.text, self.test = scaling.read_text(self.config, common.byte_tokenizer())
+        self.text, self.test = data.read_tokens(self.config, byte_tokenizer())
 
     def curve(self, width: int, batch: int = 16, sequences: int | None = None) -> Iterator[Row]:
         """An endless run at a constant learning rate, so that any point of it could be the end."""
         model = scaling.make_model(257, width, 2, self.settings.seed)
-        rate, pool = 0.2 / width * (batch / 16) ** 0.5, self.text[:sequences]
+        rate = 0.2 / width * (batch / 16) ** 0.5
+        pool = self.text[:sequences]
         optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), weight_decay=0)
         for step in count(1):
             optimizer.param_groups[0]["lr"] = rate * min(1, step / 20)
@@ -89,9 +92,11 @@ class Study:
                     reached[target].setdefault(batch, point)
                 if batch in reached[min(reached)]:
                     break
-        runs, critical = {target: [*points.values()] for target, points in reached.items()}, []
+        runs = {target: [*points.values()] for target, points in reached.items()}
+        critical = []
         for target, points in runs.items():
-            if not (found := scaling.fit(LAWS["S(B)"], points))["problem"]:
+            found = scaling.fit(LAWS["S(B)"], points)
+            if not found["problem"]:
                 Smin, Emin = found["constants"].values()
                 critical.append({"loss": target, "batch": Emin / Smin})
         return {"runs": runs, "critical": critical, "fit": scaling.fit(LAWS["Bcrit(L)"], critical)}
@@ -103,9 +108,10 @@ class Study:
         """
         curves = [[*islice(self.curve(width), 50)] for width in self.settings.widths]
         found = scaling.fit(LAWS["L(N,S)"], [point for curve in curves for point in curve[2:15]])
-        for *_, end in curves if not found["problem"] else []:
-            N, S = end["params"], end["steps"]
-            end["predicted"] = scaling.loss_of_n_s(N, S, **found["constants"])
+        if not found["problem"]:
+            for *_, end in curves:
+                N, S = end["params"], end["steps"]
+                end["predicted"] = scaling.loss_of_n_s(N, S, **found["constants"])
         return {"curves": curves, "fit": found}
 
 
@@ -114,19 +120,19 @@ def main(settings: Settings) -> None:
     shapes, limited = study.shapes(), study.limited_data()
     learning, batches = study.learning_curves(), study.batch_sizes()
 
-    figure, (shape, data, curves, trade) = panels(4)
+    figure, (shape, capped, curves, trade) = panels(4)
     names = ["{layers} x {width}, {heads} heads".format(**run) for run in shapes]
     shape.plot([run["loss"] for run in shapes], names, "o")
     shape.set(xlabel="loss at N = 55,000")
     for curve in learning["curves"]:
         N, end = curve[0]["params"], curve[-1]
         runs = [run for run in limited["runs"] if run["params"] == N]
-        data.loglog([run["tokens"] for run in runs], [run["loss"] for run in runs], "o-")
+        capped.loglog([run["tokens"] for run in runs], [run["loss"] for run in runs], "o-")
         [line] = curves.loglog(
             [p["steps"] for p in curve], [p["loss"] for p in curve], label=f"N = {N:,}"
         )
         curves.loglog(end["steps"], end.get("predicted", math.nan), "*", color=line.get_color())
-    data.set(xlabel="tokens in the data set", ylabel="early-stopped loss")
+    capped.set(xlabel="tokens in the data set", ylabel="early-stopped loss")
     curves.set(xlabel="step (star: predicted)", ylabel="loss")
     curves.legend()
     for target, runs in batches["runs"].items():
@@ -134,10 +140,11 @@ def main(settings: Settings) -> None:
         trade.loglog(examples, [run["steps"] for run in runs], "o-", label=f"loss {target}")
     trade.set(xlabel="sequences read", ylabel="steps")
     trade.legend()
-    for axes in data, curves:  # on so short a log scale, the default labels collide
+    for axes in capped, curves:  # on so short a log scale, the default labels collide
         axes.xaxis.set_minor_formatter("")
         axes.yaxis.set_minor_formatter("{x:g}")
-    data.set_xticks(sizes := [64 * n for n in settings.sequences], [f"{n:,}" for n in sizes])
+    sizes = [64 * n for n in settings.sequences]
+    capped.set_xticks(sizes, [f"{n:,}" for n in sizes])
     results = {"shapes": shapes, "limited_data": limited, "curves": learning, "batches": batches}
     keep(figure, results, settings.output)
 

@@ -9,7 +9,7 @@ import zero
 
 
 def largest(memory: float, ranks: int, stage: int, mixed: bool = True) -> float:
-    """Table 2: the most parameters whose model states fit in `memory` bytes a rank."""
+    """Table 2: the most parameters whose model states fit in `memory` bytes per rank."""
     return memory / zero.model_state_bytes(1, ranks, stage, mixed=mixed)
 
 
@@ -30,11 +30,12 @@ def plan(
         raise SystemExit(
             "error: --params, --ranks and --device-gb less --reserve-gb must be over 0"
         )
-    lines = ["stage  GB a rank  largest model  fits"]
+    lines = ["stage  GB per rank  largest model  fits"]
     for stage in range(4):
         held = zero.model_state_bytes(params, ranks, stage, mixed=not fp32)
-        most, fits = largest(room, ranks, stage, not fp32), "yes" if held <= room else "no"
-        lines.append(f"{stage:<5}{held / 1e9:>11.2f}{most / 1e9:>14.1f}B{fits:>6}")
+        most = largest(room, ranks, stage, mixed=not fp32)
+        fits = "yes" if held <= room else "no"
+        lines.append(f"{stage:<5}{held / 1e9:>13.2f}{most / 1e9:>14.1f}B{fits:>6}")
     return lines
 
 

@@ -8,6 +8,7 @@ It imports that module itself, so that a script still works when it is copied wi
 import importlib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -50,7 +51,7 @@ def _common() -> Row:
         " stored_weights",
         "tokenizer": "BREAK BYTE_OF Tokenizer byte_tokenizer split_pattern",
     }
-    moved = {}
+    moved: Row = {}
     for home, names in homes.items():
         module = importlib.import_module(f"plumbing.{home}")
         moved |= {name: getattr(module, name) for name in names.split()}
@@ -172,7 +173,7 @@ def _grpo() -> Row:
 
 
 def _load_function(name: Any) -> Any:
-    return name and RewardFunctions(name, None, {}).functions[0]
+    return name and RewardFunctions(name, SimpleNamespace(max_steps=None), {}).functions[0]
 
 
 def _r1() -> Row:
@@ -206,7 +207,7 @@ def _r1() -> Row:
     def rl_backward(policy: Transformer, reference: Any, samples: list, config: Any) -> Row:
         rewards = torch.tensor([r1.total_reward(sample, config) for sample in samples])
         advantages = r1.group_advantages(rewards.view(-1, config.num_generations)).view(-1, 1)
-        metrics = r1.grpo_backward(policy, reference, samples, advantages, config)
+        metrics = r1.grpo_backward(policy, config.beta and reference, samples, advantages, config)
         return metrics | {"reward": rewards.mean().item()} | r1.describe(samples)
 
     def run_stage(name: str, model: Any, rows: list[Row], task: Any, config: Any) -> Row:
@@ -236,10 +237,10 @@ def _instructgpt() -> Row:
 
     def encode_row(row: Row, stage: str, tokenizer: Tokenizer) -> Any:
         roomy = instructgpt.Config(max_length=2**62, max_completion_length=0)
-        try:
-            return _reader(stage, tokenizer, roomy).read_row(row)
-        except Unsuitable:
-            return instructgpt.Example([], [], [])
+        for use in stage, "ppo":  # a row that will not do for its stage may still have a prompt
+            with suppress(Unsuitable):
+                return _reader(use, tokenizer, roomy).read_row(row)
+        return instructgpt.Example([], [], [])
 
     def read_examples(source: str, stage: str, tokenizer: Tokenizer, config: Any) -> list:
         return list(_reader(stage, tokenizer, config).read(source).rows)
@@ -388,6 +389,14 @@ def _zero() -> Row:
         rows, held_out = data.read_text(config, tokenizer)
         return list(rows), held_out
 
+    def mean_loss(zero: Any, rows: list[Ids], size: int, learn: bool = False) -> float:
+        from zero import accumulate_gradients, evaluate
+
+        if not learn:
+            return evaluate(zero, rows, size).get("loss", 0.0)
+        with torch.enable_grad():
+            return accumulate_gradients(zero, rows, size)
+
     def save_shard(zero: Any, out: Any, step: int, before: Row) -> None:
         folder = out.checkpoint.with_name(f"step-{step}")
         durable.write_tensors(folder / f"rank-{common.rank()}.pt", zero.state_dict())
@@ -411,10 +420,11 @@ def _zero() -> Row:
 
 
 def _scaling() -> Row:
-    from plumbing.tables import COLUMNS, SUFFIXES, parse_number, read_table, span, write_table
+    from plumbing import tables
 
     def read_text(config: Any, tokenizer: Tokenizer) -> tuple[torch.Tensor, torch.Tensor]:
         text, test = data.read_tokens(config, tokenizer)
         return text[:], test
 
-    return locals()
+    names = ["COLUMNS", "SUFFIXES", "parse_number", "read_table", "span", "write_table"]
+    return {name: getattr(tables, name) for name in names} | {"read_text": read_text}

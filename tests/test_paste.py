@@ -2,22 +2,33 @@
 
 import ast
 import math
+import re
+import runpy
+import sys
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, run_script, snippets
 from torch import nn, tensor
 
+import common
+from plumbing import pretrained
+from plumbing.tokenizer import byte_tokenizer
 
-def paste(script, last, first=None):
+
+def copied_source(script, last, first=None):
     """The script's imports of libraries, and its definitions from `first` to `last`."""
     body = ast.parse((ROOT / f"{script}.py").read_text("utf-8")).body
     imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-    imports = [node for node in imports if "common" not in ast.unparse(node).split()]
+    imports = [node for node in imports if not re.search("common|plumbing", ast.unparse(node))]
     names = [getattr(node, "name", ast.unparse(node).split()[0]) for node in body]
     copied = body[names.index(first or last) : names.index(last) + 1]
+    return ast.unparse(ast.Module(imports + copied, []))
+
+
+def paste(script, last, first=None):
     pasted = {}
-    exec(ast.unparse(ast.Module(imports + copied, [])), pasted)
+    exec(copied_source(script, last, first), pasted)
     return pasted if first else pasted[last]
 
 
@@ -29,9 +40,10 @@ def test_grpos_advantages_and_loss():
     assert loss.item() == pytest.approx(math.e - 2 - 1)
 
 
-@pytest.mark.parametrize("script", ["grpo", "r1"])
-def test_the_accuracy_reward(script):
-    reward = paste(script, "accuracy_reward", "NUMBER")["accuracy_reward"]
+def test_the_accuracy_reward_is_one_file_that_needs_only_python():
+    source = (ROOT / "plumbing" / "answers.py").read_text("utf-8")
+    assert set(re.findall(r"^(?:from|import) (\w+)", source, re.M)) <= sys.stdlib_module_names
+    reward = runpy.run_path(str(ROOT / "plumbing" / "answers.py"))["accuracy_reward"]
     assert reward([r"\boxed{\frac{3}{4}}", "0.7"], ["0.75", "0.75"]) == [1, 0]
 
 
@@ -62,6 +74,28 @@ def test_zeros_formula():
     assert paste("zero", "model_state_bytes")(100, 4, 1) == 200 + 200 + 1200 / 4
 
 
+def test_zeros_classes_train_a_transformers_model_as_plain_sgd_does():
+    import transformers
+
+    shape = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2)
+    plain, model = (transformers.GPT2LMHeadModel(shape).eval() for _ in range(2))
+    model.load_state_dict(plain.state_dict())
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    pasted = paste("zero", "ZeRO", "Ranks")
+    rest = paste("zero", "Block", "Bucket")
+    pasted |= {name: rest[name] for name in ("Bucket", "group", "Block")}
+    ZeRO = pasted["ZeRO"]
+    sharded = ZeRO(model, lambda slices: torch.optim.SGD(slices, lr=0.1), 3, model.transformer.h)
+    for ids in torch.randint(9, (2, 3, 5)):
+        sharded.backward(model(ids, labels=ids).loss)
+        sharded.step()
+        plain(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    sharded.unshard()
+    torch.testing.assert_close(model(ids).logits, plain(ids).logits)
+
+
 def test_lora_adapts_and_merges_a_strangers_module():
     pasted, x = paste("lora", "ending", "Adapter"), torch.ones(1, 2)
     model = nn.Sequential(nn.Linear(2, 1))
@@ -71,3 +105,62 @@ def test_lora_adapts_and_merges_a_strangers_module():
         nn.init.ones_(matrix)
     assert model(x).item() == pytest.approx(base + 6)
     assert pasted["merge_lora"](model)(x).item() == pytest.approx(base + 6)
+
+
+def test_advantages_of_the_wrong_shape_are_refused_even_if_they_would_broadcast():
+    logps, mask = torch.zeros(4, 4), torch.ones(4, 4)
+    for script in "grpo", "r1":
+        advantages = paste(script, "group_advantages")(tensor([[1.0, 0, 0, 0]]))  # (1, G), G = T
+        loss = paste(script, "grpo_loss")
+        with pytest.raises(ValueError, match=r"must be \(4, 4\) or \(4, 1\)"):
+            loss(logps, logps, logps, advantages, mask, beta=0, epsilon=0.2)
+        assert loss(logps, logps, logps, advantages.view(-1, 1), mask, beta=0, epsilon=0.2)[0] == 0
+
+
+COPIED = {  # for each section of the page, in order: the script, and the last and first definition
+    "grpo": ("grpo", "group_advantages", "grpo_loss"),
+    "dpo": ("dpo", "dpo_loss"),
+    "tdpo": ("tdpo", "tdpo_loss", "sequential_kl"),
+    "lora": ("lora", "ending", "Adapter"),
+    "zero": ("zero", "group", "Ranks"),
+}
+GAIN = "((logps_of(model, ids) - logps_of(reference, ids)) * mask).sum(1)"
+CHECKS = {  # what each example must have done to the model
+    "grpo": f"assert ({GAIN} * advantages.flatten()).sum() != 0",
+    "dpo": f"assert {GAIN}[0] > {GAIN}[1]",
+    "tdpo": f"assert {GAIN}[0] > {GAIN}[1]",
+    "lora": f"model = AutoModelForCausalLM.from_pretrained('merged')\nassert {GAIN}[0] > 0",
+    "zero": f"assert {GAIN}[0] > 0",
+}
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """Each example of the page as a whole program, on a tiny GPT-2."""
+    folder = tmp_path_factory.mktemp("gpt2")
+    torch.manual_seed(0)
+    model = common.Transformer(common.ModelConfig(257, 16, 32, 2, 2, model_type="gpt2"))
+    pretrained.save(model, byte_tokenizer(), folder)
+    start, *loops = snippets("pasting.md")
+    start = start.replace("distilbert/distilgpt2", folder.as_posix())
+    return {
+        name: "\n".join([copied_source(*COPIED[name]), start, loop, CHECKS[name]])
+        for name, loop in zip(COPIED, loops, strict=True)
+    }
+
+
+@pytest.mark.parametrize("name", ["grpo", "dpo", "tdpo", "lora"])
+def test_the_pages_loops_learn_without_the_project(name, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for module in "common", "plumbing":
+        monkeypatch.setitem(sys.modules, module, None)  # so that importing it fails
+    torch.manual_seed(0)
+    exec(examples[name], {})
+
+
+def test_the_pages_zero_loop_learns_on_two_ranks_without_the_project(examples, tmp_path):
+    without = "import sys\nsys.modules.update(common=None, plumbing=None)\n"
+    ending = "\ntorch.distributed.barrier()\ntorch.distributed.destroy_process_group()"
+    (tmp_path / "loop.py").write_text(without + examples["zero"] + ending)
+    done = run_script("loop.py", {}, ranks=2, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

@@ -1,23 +1,31 @@
 """scaling.py: counting, the laws, the fitter, tables and the sweep."""
 
 import math
+import shutil
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from helpers import interrupt, metrics, run_script, summary
+from helpers import interrupt, metrics, run_script, summary, weights
 
 import common
 import scaling
 from experiments import scaling_exponent, scaling_figures
+from plumbing import files, pretrained, tables
 from scaling import LAWS, Config, train
 
 REFIT = dict(E=1.8172, A=482.01, alpha=0.3478, B=2085.43, beta=0.3658)
 GRIDS = dict(params=np.geomspace(1e5, 1e10, 12), tokens=np.geomspace(1e7, 1e12, 12))
 GRIDS |= dict(flops=np.geomspace(1e14, 1e22, 12), steps=np.geomspace(300, 3e5, 12))
 GRIDS |= dict(batch=np.geomspace(4, 4096, 12), loss=np.linspace(2.5, 7, 12))
+
+
+@pytest.fixture(autouse=True)
+def few_starts(monkeypatch):
+    """A fit's time goes as its starts, and runs as clean as these need few."""
+    monkeypatch.setattr(scaling, "STARTS", 25)
 
 
 def synthetic(name, constants, noise=0.0):
@@ -108,32 +116,32 @@ def test_fits_that_are_no_law_say_why():
     + [("1 000 000", 1e6), ("1.4T", 1.4e12), (125_000, 125e3), ("1e+21", 1e21)],
 )
 def test_counts_as_people_type_them(cell, value):
-    assert scaling.parse_number(cell) == pytest.approx(value)
+    assert tables.parse_number(cell) == pytest.approx(value)
 
 
 @pytest.mark.parametrize("cell", ["", None, "nan", "inf", "-5M", "0", "1,300B", "125.000", "7"])
 def test_doubtful_counts_are_refused(cell):
     with pytest.raises(common.UserError, match=repr(cell)):
-        scaling.parse_number(cell)
+        tables.parse_number(cell)
 
 
 def test_a_table_with_its_own_names_and_decimal_commas(tmp_path):
     table = tmp_path / "a.csv"
     table.write_text("My runs\nRun;Size;Compute;Val\n\na;125M;7,5e17;3,250\nTotal;1B;1e20;9\n")
     config = Config(table=str(table), params_column="Size", loss_column="VAL")
-    assert scaling.read_table(config) == [dict(params=125e6, tokens=1e9, flops=7.5e17, loss=3.25)]
+    assert tables.read_table(config) == [dict(params=125e6, tokens=1e9, flops=7.5e17, loss=3.25)]
     with pytest.raises(common.UserError, match="set --loss-column to one of .*val"):
-        scaling.read_table(replace(config, loss_column=None))
+        tables.read_table(replace(config, loss_column=None))
 
 
 def test_bad_cells_are_all_named(tmp_path):
     (table := tmp_path / "a.csv").write_text("params,tokens,loss\n1M,1B,-3\n1M,1B,3\nbig,1B,3\n")
     with pytest.raises(common.UserError, match="row 1, loss: '-3' .*row 3, params: 'big'"):
-        scaling.read_table(Config(table=str(table)))
+        tables.read_table(Config(table=str(table)))
 
 
 def fit_table(runs, folder, **settings):
-    scaling.write_table([run | {"flops": ""} for run in runs], folder / "a.csv")
+    tables.write_table([run | {"flops": ""} for run in runs], folder / "a.csv")
     return train(Config(table=f"{folder}/a.csv", bootstrap=0, output_dir=str(folder), **settings))
 
 
@@ -156,7 +164,7 @@ def test_a_single_size_fits_what_it_can(tmp_path, capsys):
     assert "L(N) is not fitted: it needs 2 different values of params" in capsys.readouterr().out
 
 
-def test_runs_at_twenty_tokens_a_parameter_are_continued_by_compute_alone(tmp_path):
+def test_runs_at_twenty_tokens_per_parameter_are_continued_by_compute_alone(tmp_path):
     runs = [dict(params=N, tokens=20 * N, loss=(1e12 / N) ** 0.1) for N in GRIDS["params"]]
     [prediction] = fit_table(runs, tmp_path, predict=("1T", "20T"))["predictions"]
     assert prediction["loss"] == prediction["L(C)"] == pytest.approx(1, rel=1e-4)
@@ -165,24 +173,60 @@ def test_runs_at_twenty_tokens_a_parameter_are_continued_by_compute_alone(tmp_pa
 SMALL = dict(widths=(8, 16), tokens=("1k", "2k"), max_length=16, eval_size=8, bootstrap=0)
 
 
-def test_a_sweep_is_the_same_on_two_ranks_and_after_a_kill(tmp_path, monkeypatch):
+@pytest.fixture
+def sweep(tmp_path):
+    """The settings of a sweep that has run, unbroken and on one rank, in the folder `one`."""
     (text := tmp_path / "a.txt").write_text(" ".join(str(i**2) for i in range(2000)))
-    config = Config(str(text), output_dir=f"{tmp_path}/one", **SMALL)
-    checked = train(config)["check"]
-    assert checked["flops"] >= 3 * metrics(tmp_path / "one")[-2]["flops"]
-    assert scaling.count_params(common.load(f"{tmp_path}/one/model")[0]) == checked["params"]
+    settings = SMALL | {"data": text}
+    train(Config(**settings, output_dir=tmp_path / "one"))
+    return settings
 
-    done = run_script("scaling.py", SMALL | {"data": text, "output_dir": tmp_path / "two"}, ranks=2)
-    assert done.returncode == 0, done.stderr
-    config.output_dir = f"{tmp_path}/killed"
+
+def table_of(folder):
+    return tables.read_table(Config(table=folder / "runs.csv"))
+
+
+def test_a_stopped_sweep_resumes_and_keeps_its_largest_model(sweep, tmp_path, monkeypatch):
+    config = Config(**sweep, output_dir=tmp_path / "stopped")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, None, 3)
         train(config)
-    more = {"output_dir": config.output_dir, "resume": True, "budget": "1e12"}
-    assert run_script("scaling.py", more).returncode == 0
-    folders = "one", "two", "killed"
-    one, *others = (scaling.read_table(Config(table=f"{tmp_path}/{f}/runs.csv")) for f in folders)
-    torch.testing.assert_close(others, [one, one], rtol=1e-5, atol=0)
+    with pytest.raises(common.UserError, match="--learning-rate"):  # it would bend the ladder
+        train(replace(config, resume=True, learning_rate=0.1))
+    result = train(replace(config, resume=True, budget="1e12"))
+    assert table_of(tmp_path / "stopped") == table_of(tmp_path / "one")
+    assert "paper" in result["plans"]
+
+    checked = result["check"]
+    assert checked["flops"] >= 3 * metrics(tmp_path / "one")[-2]["flops"]
+    assert checked["predicted"]["flops"] == checked["flops"]
+    model, _ = pretrained.load(f"{tmp_path}/stopped/model")
+    assert scaling.count_params(model) == checked["params"]
+
+
+@pytest.mark.slow
+def test_a_sweep_is_the_same_on_two_ranks(sweep, tmp_path):
+    done = run_script("scaling.py", sweep | {"output_dir": tmp_path / "two"}, ranks=2)
+    assert done.returncode == 0, done.stderr
+    one, two = table_of(tmp_path / "one"), table_of(tmp_path / "two")
+    torch.testing.assert_close(two, one, rtol=1e-5, atol=0)
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"))
+
+
+def test_a_sweep_needs_only_the_tokenizer_of_a_model(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "tokenizer")
+    (folder / "model.safetensors").unlink()
+    (text := tmp_path / "a.txt").write_text("0+1? 1\n" * 400)
+    settings = SMALL | dict(widths=(8,), tokens=("1k",), check_factor=0)
+    train(Config(str(text), str(folder), output_dir=f"{tmp_path}/out", **settings))
+    model, tokenizer = pretrained.load(f"{tmp_path}/out/model")
+    assert model.config.vocab_size == tokenizer.vocab_size == 9
+
+
+def test_a_table_can_be_fitted_again_in_the_same_folder(tmp_path):
+    runs = [dict(params=N, tokens=1e9, loss=(1e12 / N) ** 0.1) for N in GRIDS["params"]]
+    assert fit_table(runs[:5], tmp_path)["laws"]["L(N)"]["runs"] == 5
+    assert fit_table(runs, tmp_path)["laws"]["L(N)"]["runs"] == 12
 
 
 def test_micro_batches_do_not_change_a_run():
@@ -199,7 +243,7 @@ def test_the_other_figures_are_drawn(tmp_path):
     small = dict(widths=(8, 16), sequences=(4, 8), batches=(2, 4), targets=(5.0,))
     (text := tmp_path / "a.txt").write_text("the quick brown fox " * 1200)
     scaling_figures.main(scaling_figures.Settings(str(text), 2, output=tmp_path / "out", **small))
-    results = common.read_json(tmp_path / "out.json")
+    results = files.read_json(tmp_path / "out.json")
     assert all(run["params"] == pytest.approx(55_000, rel=0.02) for run in results["shapes"])
     assert all(curve[-1]["loss"] < curve[0]["loss"] for curve in results["curves"]["curves"])
 
@@ -212,7 +256,7 @@ def test_too_little_text_is_refused_before_any_run(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3), ids="seed{}".format)
-def test_no_arguments_predicts_a_larger_run(tmp_path, seed):
+def test_the_demo_predicts_a_larger_run(tmp_path, seed):
     done = run_script("scaling.py", {"seed": seed, "output_dir": tmp_path}, timeout=900)
     assert done.returncode == 0, done.stderr
     checked = summary(tmp_path)["check"]

@@ -1,7 +1,10 @@
+import copy
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,8 @@ from helpers import ROOT, assert_same_run, flags, metrics, run_script, snippets,
 import common
 import zero
 from experiments import zero_plan
+from plumbing import pretrained
+from plumbing.folder import OutputFolder
 
 TABLE_1 = {  # GB at stages 1, 2 and 3, for 7.5B, 128B and 1T parameters
     1: "120 120 120  2048 2048 2048  16000 16000 16000",
@@ -35,9 +40,8 @@ def test_the_formula_gives_figure_1_and_table_1():
 def test_the_planner_gives_table_2():
     largest = [round(zero_plan.largest(32e9, 64, stage) / 1e9, 1) for stage in range(4)]
     assert largest == [2, 7.6, 14.4, 128]
-    assert [line.split()[3] for line in zero_plan.plan(7.5e9, 64, 20)[1:]] == ["no"] * 2 + [
-        "yes"
-    ] * 2
+    fits = [line.split()[3] for line in zero_plan.plan(7.5e9, 64, 20)[1:]]
+    assert fits == ["no", "no", "yes", "yes"]
 
 
 @pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))])
@@ -46,14 +50,13 @@ def test_updates_bytes_and_traffic_on_several_ranks(ranks):
     assert done.stdout.count("all checks ran") == ranks, done.stderr
 
 
-def test_the_docs_loop_needs_only_the_pasted_classes():
-    source = (ROOT / "zero.py").read_text("utf-8")
-    imports = source[source.index("import math") : source.index("import common")]
-    names = {}
-    exec(imports + source[source.index("class Ranks") : source.index("# ---- Text")], names)
+def test_the_docs_loop_learns():
     [loop] = snippets("zero.md")
-    exec(loop.replace("from zero import ZeRO", "").replace("dist.init_process_group()", ""), names)
+    names = {}
+    exec(loop.replace("dist.init_process_group()", ""), names)
     assert names["loss"] < 0.05 and names["scheduler"].get_last_lr()[0] < 1e-6
+    x = torch.eye(8)
+    assert names["model"](x).flatten().tolist() == pytest.approx([1] * 8, abs=0.3)
 
 
 @pytest.fixture
@@ -73,7 +76,7 @@ def files(folder):
 
 def test_the_loss_is_that_of_transformers_on_the_last_tenth(settings):
     out = train(settings)
-    tokenizer = common.load(settings["model"])[1]
+    tokenizer = pretrained.load_tokenizer(settings["model"])
     ids = tokenizer.encode(Path(settings["data"]).read_text())[:-1] + tokenizer.stop_ids
     rows = [torch.tensor([ids[i : i + 9]]) for i in range(0, 320, 9)][-4:]
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
@@ -82,6 +85,7 @@ def test_the_loss_is_that_of_transformers_on_the_last_tenth(settings):
     assert summary(out)["after"]["loss"] < summary(out)["before"]["loss"]
 
 
+@pytest.mark.slow
 def test_two_ranks_at_stage_3_resume_and_equal_one_at_stage_0(settings, tmp_path):
     one, out = train(settings, stage=0, output_dir=str(tmp_path / "one")), settings["output_dir"]
     split = settings | dict(stage=3, micro_batch_size=2, gradient_checkpointing=True)
@@ -116,7 +120,7 @@ def test_a_bad_shard_is_named_and_nothing_is_overwritten(settings, harm):
     elif harm == "cut":
         shard.write_bytes(shard.read_bytes()[:5000])
     kept = files(settings["output_dir"])
-    with pytest.raises(common.UserError, match="at stage 1" if harm == "stage" else r"rank-0\.pt"):
+    with pytest.raises(common.UserError, match="stage 1" if harm == "stage" else r"rank-0\.pt"):
         train(settings, resume=True, max_steps=6, stage=2 if harm == "stage" else 1)
     assert files(settings["output_dir"]) == kept
 
@@ -129,12 +133,63 @@ def test_every_family_trains_in_mixed_precision(settings, kind):
     assert result["after"]["loss"] < result["before"]["loss"]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("stage", range(4))
+def test_a_model_that_was_passed_in_comes_back_as_an_ordinary_trained_one(settings, stage, dtype):
+    model, _ = pretrained.load(settings["model"])
+    start = copy.deepcopy(model.state_dict())
+    zero.train(zero.Config(**settings | dict(stage=stage, dtype=dtype)), model)
+    saved, _ = pretrained.load(f"{settings['output_dir']}/model")
+    saved.mixed_precision = model.mixed_precision
+    assert not torch.equal(saved.lm_head.weight, start["lm_head.weight"])
+
+    # Sample from both and train both further. The one from the disk has never met ZeRO.
+    samples = []
+    for one in model, saved:
+        samples.append(common.generate(one, [[1, 2]], [0], [], max_new_tokens=6))
+        optimizer = torch.optim.SGD(one.parameters(), lr=0.1)
+        for _ in range(2):
+            zero.Loss(one)([[1, 2, 3, 4]]).backward()
+            optimizer.step()
+    assert samples[0] == samples[1]
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())
+
+
+def test_the_released_shard_functions_save_and_restore(tmp_path):
+    def sharded(seed):
+        torch.manual_seed(seed)
+        return zero.ZeRO(torch.nn.Linear(3, 2), torch.optim.Adam, stage=3)
+
+    config = zero.Config(output_dir=str(tmp_path))
+    out = OutputFolder(config, "zero")
+    out.start(config)
+    zero.save_shard(sharded(seed=0), out, step=1, before={})
+    zero.save_shard(sharded(seed=1), out, step=2, before={})
+    restored = sharded(seed=2)
+    zero.load_shard(restored, out.checkpoint)
+    torch.testing.assert_close(restored.full_state_dict(), sharded(seed=1).full_state_dict())
+    assert sorted(path.name for path in out.checkpoint.parent.iterdir()) == ["state.pt", "step-2"]
+
+
+def test_the_released_mean_loss_gives_the_loss_per_token_and_its_gradient(tiny):
+    rows = [[1, 2, 3, 4], [5, 6]]
+    plain = zero.Loss(pretrained.load(tiny)[0])
+    sharded = zero.ZeRO(copy.deepcopy(plain), torch.optim.Adam, stage=2)
+    loss = plain(rows) / 4
+    loss.backward()
+    assert zero.mean_loss(sharded, rows, 1) == pytest.approx(loss.item())
+    assert zero.mean_loss(sharded, rows, 1, learn=True) == pytest.approx(loss.item())
+    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1e9)
+    assert sharded.step() == pytest.approx(norm.item(), rel=1e-5)
+
+
 def test_from_scratch_forgets_the_weights(settings):
     out = train(settings, from_scratch=True, max_steps=0, seed=1)
-    old = common.load(settings["model"])[0].lm_head.weight
+    old = pretrained.load(settings["model"])[0].lm_head.weight
     assert not torch.allclose(weights(out)["lm_head.weight"], old)
 
 
+@pytest.mark.slow
 def test_when_a_rank_dies_the_other_exits(settings):
     """With no torchrun to clean up after them."""
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
@@ -156,11 +211,9 @@ def test_when_a_rank_dies_the_other_exits(settings):
         second.kill()
 
 
-@pytest.mark.parametrize("steps", [2, pytest.param(40, marks=pytest.mark.slow)])
-def test_no_arguments_starts_four_ranks_and_measures_each_stage(tmp_path, steps):
-    done = run_script(
-        "zero.py", dict(output_dir=tmp_path, max_steps=steps, eval_size=8), timeout=600
-    )
+@pytest.mark.slow
+def test_the_demo_starts_four_ranks_and_measures_each_stage(tmp_path):
+    done = run_script("zero.py", dict(output_dir=tmp_path, eval_size=8), timeout=600)
     assert done.returncode == 0 and re.search(r"on one of 4 ranks", done.stdout), done.stderr
     stages = summary(tmp_path)["stages"]
     assert list(stages) == list("0123") and (tmp_path / "curves.png").exists()
@@ -168,3 +221,36 @@ def test_no_arguments_starts_four_ranks_and_measures_each_stage(tmp_path, steps)
         assert last["bytes/total"] == pytest.approx(last["bytes/formula"], rel=0.02)
         assert last["loss"] == pytest.approx(stages["0"]["loss"], rel=0.02)
     assert summary(tmp_path)["after"]["loss"] < summary(tmp_path)["before"]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="sends POSIX signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_the_demo_saves_on_a_signal_and_resumes_after_a_move(tmp_path, number):
+    settings = dict(output_dir=tmp_path / "run", stage=3, max_steps=10**6, eval_size=4)
+    command = [sys.executable, "zero.py", *flags(settings)]
+    demo = subprocess.Popen(
+        command, cwd=ROOT, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    try:
+        log = tmp_path / "run/stage-3/metrics.jsonl"
+        while demo.poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.1)
+        os.killpg(demo.pid, number)  # as a terminal or a scheduler does
+        assert f"--resume --output-dir {tmp_path / 'run'}\n" in demo.communicate(timeout=120)[1]
+    finally:
+        demo.kill()
+
+    before = metrics(log.parent)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    more = dict(output_dir=moved, resume=True, max_steps=len(before) + 1)
+    done = run_script("zero.py", more, timeout=300)
+    assert f"after step {len(before)}" in done.stdout, done.stderr
+    assert metrics(moved)[:-1] == before
+
+
+@pytest.mark.slow
+def test_a_mistake_in_the_demos_ranks_is_one_line(tmp_path):
+    done = run_script("zero.py", dict(output_dir=tmp_path, learning_rate=1e30))
+    assert done.stderr.endswith("error: the loss is not finite: try a lower --learning-rate\n")
+    assert "Traceback" not in done.stderr

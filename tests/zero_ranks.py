@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -52,6 +51,8 @@ def awkward():
 
 
 def theirs():
+    import transformers
+
     sizes = dict(hidden_size=12, intermediate_size=19, num_hidden_layers=2, num_attention_heads=2)
     config = transformers.LlamaConfig(vocab_size=11, tie_word_embeddings=True, **sizes)
     model = transformers.LlamaForCausalLM(config)
@@ -90,6 +91,16 @@ def every_stage_is_one_process_adamw(make):
             close(weights, dict(plain.state_dict()))
             frozen = [(k, p) for k, p in start.named_parameters() if not p.requires_grad]
             assert all(torch.equal(weights[name], p) for name, p in frozen)
+
+        # Every rank is left with an ordinary model, which no longer waits for the others.
+        sharded.unshard()
+        plain.zero_grad()
+        for _ in range(1 + RANK):
+            for one in model, plain:
+                loss_of(one, batches[0, 0, 0]).backward()
+        close(model.state_dict(), plain.state_dict())
+        for p, q in zip(model.parameters(), plain.parameters(), strict=True):
+            close(p.grad, q.grad, atol=1e-4)
 
 
 class Line(nn.Module):
@@ -153,8 +164,10 @@ def bytes_held_and_sent(stage, dtype):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     RANK, RANKS = dist.get_rank(), dist.get_world_size()
-    for make in ours, partial(ours, True, "gpt2"), mlp, awkward, theirs:
+    for make in ours, partial(ours, True, "gpt2"), mlp, awkward:
         every_stage_is_one_process_adamw(make)
+    if RANKS != 3:  # the slow tests only, since every rank must import transformers
+        every_stage_is_one_process_adamw(theirs)
     for stage in range(4):
         by_hand(stage)
         for dtype in torch.float32, torch.bfloat16:
