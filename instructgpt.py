@@ -375,7 +375,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[T
     return advantages, advantages + values
 
 
-def policy_loss(logps: Tensor, old: Tensor, A: Tensor, *, epsilon: float) -> tuple[Tensor, Row]:
+def policy_loss(logps: Tensor, old: Tensor, A: Tensor, *, epsilon: float) -> tuple[Tensor, dict]:
     """PPO's Eq. 7: the mean over tokens (N,) of -min(ratio * A, clip(ratio, 1 +- epsilon) * A)."""
     ratio = (logps - old).clamp(max=20).exp()  # the cap keeps exp finite
     # Once the ratio has moved epsilon in the advantage's direction, it earns no more.

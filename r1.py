@@ -152,7 +152,7 @@ def grpo_loss(
     *,
     beta: float,
     epsilon: float,
-) -> tuple[Tensor, Row]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """Minus Eq. 1, token by token as in DeepSeekMath: a mean over completions, of their means of
 
     min(ratio * A, clip(ratio, 1 - epsilon, 1 + epsilon) * A) - beta * KL

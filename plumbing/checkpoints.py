@@ -113,7 +113,7 @@ def _state_of(part: Any, original: Any) -> Any:
         copies: dict[int, Any] = {}  # so that tied weights are written once
         state = {}
         for name, tensor in part.state_dict(keep_vars=True).items():
-            if name not in frozen:
+            if name not in frozen or tensor.numel() == 1:  # a reward's bias is set, not trained
                 if id(tensor) not in copies:
                     copies[id(tensor)] = _on_cpu(tensor)
                 state[name] = copies[id(tensor)]

@@ -156,11 +156,12 @@ def mean_scores(scores: Sequence[dict[str, Score]]) -> dict[str, float]:
 
 def _find(source: str | Function, builtin: dict[str, Function]) -> tuple[str, Function]:
     """The name to log a reward under, and its function."""
+    for name, function in builtin.items():
+        if source is function or source == name:
+            return name, function
     if callable(source):
         inner = source.func if isinstance(source, functools.partial) else source
         return getattr(inner, "__name__", type(inner).__name__), source
-    if source in builtin:
-        return source, builtin[source]
 
     problem = f"the reward {source} does not load as FILE.py:FUNCTION or MODULE:FUNCTION"
     place, _, name = str(source).rpartition(":")

@@ -7,6 +7,8 @@ from helpers import write_jsonl
 
 import common
 import r1
+from plumbing import pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -14,9 +16,9 @@ def tiny(tmp_path_factory):
     """A random model over a few characters, so that it stops, breaks lines and is often right."""
     folder = tmp_path_factory.mktemp("tiny")
     torch.manual_seed(0)
-    tokenizer = common.byte_tokenizer(b"0123+? \n")
+    tokenizer = byte_tokenizer(b"0123+? \n")
     config = common.ModelConfig(tokenizer.vocab_size, 16, 32, 2, 2, 1, tie_word_embeddings=False)
-    common.save(common.Transformer(config), tokenizer, folder)
+    pretrained.save(common.Transformer(config), tokenizer, folder)
     return str(folder)
 
 
@@ -26,7 +28,7 @@ def tiny_bytes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny_bytes")
     torch.manual_seed(0)
     model = common.Transformer(common.ModelConfig(257, 16, 32, 1, 2))
-    common.save(model, common.byte_tokenizer(), folder)
+    pretrained.save(model, byte_tokenizer(), folder)
     return str(folder)
 
 
@@ -69,13 +71,13 @@ def r1_settings(tiny_bytes, tmp_path_factory):
     (folder / "reward.py").write_text(
         "def ones(completions, **_):\n    return [text.count('1') for text in completions]\n"
     )
-    tokenizer = common.byte_tokenizer()
+    tokenizer = byte_tokenizer()
     added = tokenizer.spec["added_tokens"]
     for word in r1.WORDS:
         added.append(added[0] | {"id": 256 + len(added), "content": word, "special": False})
     torch.manual_seed(0)
     model = common.Transformer(common.ModelConfig(256 + len(added), 32, 32, 1, 2))
-    common.save(model, tokenizer, folder / "random")
+    pretrained.save(model, tokenizer, folder / "random")
     config = r1.Config(f"{folder}/random", "cold-start", write_jsonl(folder / "a.jsonl", guesses))
     config.sft_epochs, config.sft_learning_rate, config.eval_size = 40, 0.01, 0
     r1.train(replace(config, output_dir=f"{folder}/base"))

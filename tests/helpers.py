@@ -35,8 +35,9 @@ def run_script(script, settings, ranks=0, timeout=120, cwd=ROOT, **env):
     """Run a script as a user would: with plain python, or with torchrun on `ranks` ranks."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
+    words = [script] if isinstance(script, str) else script
     return subprocess.run(
-        [sys.executable, *launcher, script, *flags(settings)],
+        [sys.executable, *launcher, *words, *flags(settings)],
         cwd=cwd,
         env=os.environ | env,
         capture_output=True,

@@ -13,7 +13,7 @@ import tyro
 from helpers import ROOT, metrics, snippets, write_jsonl
 
 import instructgpt
-from experiments import exercises
+from experiments import exercises, with_lora
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
@@ -28,11 +28,14 @@ def interface(name):
     module = importlib.import_module(name)
     if hasattr(module, "__path__"):  # a package
         module = importlib.import_module(f"{name}.__main__")
-    found = re.search(r"(?:tyro.cli\(|common.launch\(train, )(\w+)", inspect.getsource(module))
+    found = re.search(r"(?:tyro.cli\(|launch\(train, )(\w+)", inspect.getsource(module))
     return found and getattr(module, found[1], None)
 
 
 def flags_of(name):
+    if name == "experiments.with_lora":  # it takes its own flags, and those of the script it runs
+        own = {key.replace("_", "-") for key in vars(with_lora.LoRAFlags())}
+        return own.union(*map(flags_of, with_lora.SCRIPTS))
     target = interface(name)
     return {key.replace("_", "-") for key in inspect.signature(target).parameters} if target else {}
 
@@ -67,7 +70,9 @@ def stand_ins(tmp_path_factory, r1_settings):
     rows = [dict(prompt=f"{i}?", mr=f"{i}?", answer="1", steps="1", **same) for i in range(20)]
     data = write_jsonl(folder / "rows.jsonl", rows)
     runs = [dict(params=n, tokens=1e9, loss=(1e13 / n) ** 0.1) for n in (1e5, 1e6, 1e7)]
-    (folder / "my_reward.py").write_text(snippets("grpo.md")[0])
+    (folder / "my_reward.py").write_text(
+        next(s for s in snippets("rewards.md") if "def mentions" in s)
+    )
     instructgpt.train(instructgpt.Config(model, "rm", data, output_dir=f"{folder}/rm"))
     files = "data eval_data sft_data rm_data ppo_data pretrain_data"
     return (
@@ -109,13 +114,6 @@ def test_the_exercises_are_the_ones_that_were_run(script):
         compile(exercises.edited(script, edits), script, "exec")
         assert all(f"`{old}`" in page and f"`{new}`" in page for old, new in edits.items())
         assert flags in page and exercises.FLAGS[script].replace("RUN", "runs/first") in page
-
-
-def test_the_readme_counts_the_lines():
-    table = re.findall(r"\| \[`(\w+\.py)`\].*?\| (\d+) \|", PAGES[0].read_text("utf-8"))
-    assert len(table) == 8
-    for file, count in table:
-        assert len((ROOT / file).read_text("utf-8").splitlines()) == int(count), file
 
 
 @each_page

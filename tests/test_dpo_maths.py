@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import common
 import dpo
 import tdpo
+from plumbing import files, pretrained
 
 PAIRS = [
     dpo.Pair([1, 2, 3], [4, 8], [5, 6, 0, 8], row=1),
@@ -31,7 +32,7 @@ def leaves(*rows):
 
 @pytest.fixture
 def models(tiny):
-    policy, _ = common.load(tiny)
+    policy, _ = pretrained.load(tiny)
     reference = copy.deepcopy(policy).requires_grad_(False)
     reference.lm_head.weight.mul_(0.5)
     return policy, reference
@@ -147,7 +148,7 @@ def test_the_best_reward_at_a_kl_by_hand():
 
 def test_the_toy_lists_everything_that_its_model_can_say(tmp_path):
     dpo.make_toy(tmp_path, seed=0)
-    model, tokenizer = common.load(str(tmp_path / "base"))
+    model, tokenizer = pretrained.load(str(tmp_path / "base"))
     replies = [tokenizer.encode(reply) for reply in dpo.REPLIES]
     logps, _ = common.completion_logps(model, [[0]] * len(replies), replies)
     assert logps.sum(1).exp().sum().item() == pytest.approx(1, abs=1e-5)
@@ -155,7 +156,7 @@ def test_the_toy_lists_everything_that_its_model_can_say(tmp_path):
     # Labels follow Bradley-Terry: a reply that is better by 1 wins sigmoid(1) of the time.
     rewards, index = dpo.true_rewards().tolist(), {r: i for i, r in enumerate(dpo.REPLIES)}
     gaps = []
-    for row in common.read_rows(str(tmp_path / "toy.jsonl"), []):
+    for row in files.read_rows(str(tmp_path / "toy.jsonl"), []):
         reward = rewards[dpo.QUESTIONS.index(row["prompt"])]
         gaps.append(reward[index[row["chosen"]]] - reward[index[row["rejected"]]])
     assert gaps.count(1) / (gaps.count(1) + gaps.count(-1)) == pytest.approx(sigmoid(1), abs=0.02)
@@ -169,7 +170,8 @@ def test_the_twins_differ_only_where_the_papers_do():
     differing = {
         name for name in source[0].keys() & source[1] if source[0][name] != source[1][name]
     }
-    assert differing == {"score", "pair_loss", "evaluate", "plot", "backward", "train", "check"}
+    method = {"score", "logratio_and_kl", "pair_loss", "evaluate", "backward"}
+    assert differing == method | {"train", "check", "__getattr__"}
 
 
 @pytest.mark.slow
@@ -179,7 +181,7 @@ def test_real_checkpoint_has_trls_log_probs_and_loss(tmp_path):
     import trl
 
     names = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-    (policy, tokenizer), (reference, _) = map(common.load, names)
+    (policy, tokenizer), (reference, _) = map(pretrained.load, names)
     rows = [
         {"prompt": "The capital of France is", "chosen": " Paris.", "rejected": " a big city."},
         {"prompt": "Q: Is ice cold?\nA:", "chosen": " Yes, below 0 degrees.", "rejected": " No"},

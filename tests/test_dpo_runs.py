@@ -10,6 +10,8 @@ from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights
 import common
 import dpo
 import tdpo
+from plumbing import pretrained
+from plumbing.tokenizer import Tokenizer, byte_tokenizer
 
 
 @pytest.fixture(params=[dpo, tdpo], ids=["dpo", "tdpo"])
@@ -43,8 +45,8 @@ def bot(text):
 
 
 def read(tmp_path, rows, max_length=100, template=None):
-    plain = common.byte_tokenizer()
-    tokenizer = common.Tokenizer(plain.spec, plain.settings | {"chat_template": template})
+    plain = byte_tokenizer()
+    tokenizer = Tokenizer(plain.spec, plain.settings | {"chat_template": template})
     pairs = dpo.read_pairs(write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer, max_length)
     return [tuple(tokenizer.decode(ids, control=True) for ids in pair[:3]) for pair in pairs]
 
@@ -104,7 +106,7 @@ def test_a_prompt_is_never_lost_in_silence(tmp_path):
         read(tmp_path, [dict(chosen=TALK, rejected=TALK)])
 
 
-def test_unusable_pairs_are_counted_aloud(tmp_path, capsys):
+def test_unusable_pairs_are_counted_in_the_output(tmp_path, capsys):
     rows = [
         dict(prompt="ab", chosen="x" * 20, rejected="y"),
         dict(prompt="p" * 10, chosen="x", rejected="y"),
@@ -116,17 +118,21 @@ def test_unusable_pairs_are_counted_aloud(tmp_path, capsys):
         dict(chosen=[user("a"), bot("x")], rejected=[user("b"), bot("y")]),
     ]
     assert read(tmp_path, rows, max_length=8) == [("ab", "xxxxxx", "y<|end|>")]
-    report = "1 pairs from 8 rows; 1 cut to --max-length 8; 2 skipped as no difference fits in "
-    report += "--max-length 8; 1 skipped for identical replies; 2 skipped for an empty reply; "
-    assert report + "2 skipped for no common prompt" in capsys.readouterr().out
-    with pytest.raises(common.UserError, match="no pair is left of 1; 1 skipped for identical"):
+    printed = capsys.readouterr().out
+    assert "skipped 7 of 8 rows" in printed
+    assert "1 cut to --max-length 8 (row 1)" in printed
+    assert "2 skipped for no difference that fits in --max-length 8 (rows 2, 3)" in printed
+    assert "1 skipped for identical replies (row 4)" in printed
+    assert "2 skipped for an empty reply (rows 5, 6)" in printed
+    assert "2 skipped for no common prompt (rows 7, 8)" in printed
+    with pytest.raises(common.UserError, match="all rows skipped: 1 skipped for identical"):
         read(tmp_path, rows[3:4])
 
 
 def test_held_out_prompts_are_never_trained_on(tmp_path):
     rows = [{"prompt": f"{i % 50}?", "chosen": str(i), "rejected": "no"} for i in range(200)]
     config = dpo.Config(data=write_jsonl(tmp_path / "pairs.jsonl", rows), max_length=20)
-    kept, held = dpo.read_data(config, common.byte_tokenizer(), tmp_path)
+    kept, held = dpo.read_data(config, byte_tokenizer(), tmp_path)
     assert (len(kept), len(held)) == (180, 20)
     assert not {str(p.prompt) for p in kept} & {str(p.prompt) for p in held}
 
@@ -145,7 +151,7 @@ def test_a_run_starts_at_ln_2_and_learns(script, settings, sft_steps):
 def test_the_dropout_that_a_config_asks_for_stays_off(script, settings, tmp_path):
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.1)
     shape = common.ModelConfig(257, 16, 32, 1, 2, model_type="gpt2", other=dropout)
-    common.save(common.Transformer(shape), common.byte_tokenizer(), tmp_path / "gpt2")
+    pretrained.save(common.Transformer(shape), byte_tokenizer(), tmp_path / "gpt2")
     [first] = metrics(train(script, settings, model=str(tmp_path / "gpt2"), max_steps=1))
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
@@ -158,7 +164,7 @@ def test_tdpo2_with_alpha_0_is_dpo(settings, tmp_path):
 
 
 def test_a_ready_model_is_its_own_reference(script, settings, tiny):
-    model, _ = common.load(tiny)
+    model, _ = pretrained.load(tiny)
     model.lm_head.weight.data.mul_(2)  # as a trained adapter would have changed it
     model.layers.requires_grad_(False)
     script.train(script.Config(**settings), model)
@@ -173,11 +179,13 @@ def test_a_resumed_run_equals_an_unbroken_one(script, settings, tmp_path, sft_st
     assert_same_run(whole, train(script, settings, resume=True))
 
 
+@pytest.mark.slow
 def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_path):
     settings |= dict(sft_steps=2, eval_data=settings["data"])
     one = train(script, settings, output_dir=str(tmp_path / "one"))
     for name in f"{script.__name__}.py", "common.py":  # and these two files are enough
         shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
     done = run_script(f"{script.__name__}.py", settings | dict(micro_batch_size=2), 2, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert_same_run(one, settings["output_dir"], tolerance=1e-4)
@@ -188,9 +196,9 @@ def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_pat
     [
         (dict(beta=0.0), "--beta cannot be 0"),
         (dict(beta=-0.1), "--beta cannot be -0.1"),
-        (dict(max_length=3), "no pair is left"),
-        (dict(rows=[{"prompt": "1", "chosen": "2"}]), "row 1: no columns chosen and rejected"),
-        (dict(rows=[{"chosen": [{"text": "2"}], "rejected": "1"}]), "row 1: .* is not a message"),
+        (dict(max_length=3), "all rows skipped: .* no difference that fits"),
+        (dict(rows=[{"prompt": "1", "chosen": "2"}]), "row 1: no column chosen and rejected"),
+        (dict(rows=[{"chosen": "2", "rejected": "1"}]), "no common prompt|lack a prompt"),
     ],
 )
 def test_a_mistake_is_named_before_training(script, settings, tmp_path, changes, message):

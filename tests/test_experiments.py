@@ -13,6 +13,7 @@ from experiments import (
     kl_direction,
     plot_runs,
 )
+from plumbing import files
 
 
 def test_majority_and_pass_by_hand():
@@ -27,9 +28,9 @@ def test_the_grpo_figures_are_drawn_from_runs(tmp_path, monkeypatch):
         monkeypatch.setitem(grpo.DEFAULTS, key, (2, 2, 2))
     runs = tmp_path / "$\\notmaths$"
     grpo_supervision.main((0,), 2, runs, tmp_path / "modes")
-    assert len(common.read_json(tmp_path / "modes.json")["iterative"]["accuracy"][0]) == 3
+    assert len(files.read_json(tmp_path / "modes.json")["iterative"]["accuracy"][0]) == 3
     grpo_pass_at_k.main([runs / "outcome-0"], rows=2, output=tmp_path / "k")
-    passed = common.read_json(tmp_path / "k.json")["after"][0]["Pass@K"]
+    passed = files.read_json(tmp_path / "k.json")["after"][0]["Pass@K"]
     assert passed == sorted(passed) and len(passed) == 7
     plot_runs.main(sorted(runs.iterdir()), ("reward", "eval_accuracy"), tmp_path / "all.png")
     assert len(list(tmp_path.glob("*.png"))) == 3
@@ -45,7 +46,7 @@ def test_forward_kl_covers_both_modes_and_reverse_kl_picks_one():
 
 def test_no_run_lies_above_the_exact_frontier(tmp_path):
     dpo_frontier.main((0,), (0.5,), 10, tmp_path / "frontier")
-    results = common.read_json(tmp_path / "frontier.json")
+    results = files.read_json(tmp_path / "frontier.json")
     assert [r["method"] for r in results] == list(dpo_frontier.METHODS)
     assert all(0 < r["exact/share_of_best_gain"] <= 1 for r in results)
 
@@ -58,5 +59,5 @@ def test_the_sentiment_experiment_follows_its_judge(tiny, tmp_path, monkeypatch)
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{i:08b}"} for i in range(256)])
     small = dict(prompts=40, test_prompts=20, new_tokens=6, steps=(5, 20), learning_rate=0.01)
     dpo_sentiment.main(dpo_sentiment.Settings(data, tiny, output=tmp_path / "out", **small))
-    for start, _, end in common.read_json(tmp_path / "out.json").values():
+    for start, _, end in files.read_json(tmp_path / "out.json").values():
         assert start["kl"] == 0 < end["kl"] and end["reward"] > start["reward"]

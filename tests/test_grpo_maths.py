@@ -10,8 +10,8 @@ from helpers import gradients, plain_logps
 from torch import tensor
 from torch.testing import assert_close
 
-import common
 import grpo
+from plumbing import pretrained
 
 
 def example():
@@ -53,7 +53,7 @@ def test_a_falling_ratio_is_clipped_only_for_a_negative_advantage():
 @pytest.mark.parametrize("micro_batch_size", [1, 3, 4])
 @pytest.mark.parametrize("loss_type", ["grpo", "dr_grpo", "dapo"])
 def test_an_update_has_the_gradient_of_equation_20(tiny, monkeypatch, loss_type, micro_batch_size):
-    policy, _ = common.load(tiny)
+    policy, _ = pretrained.load(tiny)
     reference = copy.deepcopy(policy).requires_grad_(False)
     reference.lm_head.weight.mul_(0.5)
     drawn = [
@@ -119,7 +119,7 @@ def test_step_reward_checks_each_line():
 
 
 def test_the_reward_model_learns_and_replays_a_tenth(tiny):
-    model, seen = grpo.RewardModel(common.load(tiny)[0]), []
+    model, seen = grpo.RewardModel(pretrained.load(tiny)[0]), []
     new = [grpo.Sample([1], [2] * (i % 3) + [3 + i % 2], [i % 2], [0]) for i in range(450)]
     past = [([5], [6], [0.5], [0])] * 200
     hook = model.register_forward_pre_hook(lambda _, args: seen.extend(args[0]))

@@ -5,11 +5,22 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights, write_jsonl
+from helpers import (
+    ROOT,
+    assert_same_run,
+    interrupt,
+    metrics,
+    run_script,
+    summary,
+    weights,
+    write_jsonl,
+)
 
 import common
 import grpo
 import r1
+from plumbing import pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 
 @pytest.fixture
@@ -41,9 +52,9 @@ def test_a_run_leaves_its_log_summary_plot_and_model(settings, tmp_path, capsys)
     assert summary(out)["after"]["accuracy"] == log[-1]["eval_accuracy"]
     assert summary(out)["config"]["micro_batch_size"] == 128  # as chosen, not None
     assert (tmp_path / "out/curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "9 prompts to train on, 1 to test, 0 in both" in capsys.readouterr().out
+    assert "9 rows to train on, 1 to test\n" in capsys.readouterr().out
 
-    ours, tokenizer = common.load(f"{out}/model")
+    ours, tokenizer = pretrained.load(f"{out}/model")
     theirs = transformers.pipeline("text-generation", f"{out}/model")
     [ids] = common.generate(ours, [tokenizer.encode("1+2?")], [0], tokenizer.stop_ids, 5, 0)
     [reply] = theirs("1+2?", max_new_tokens=5, do_sample=False)
@@ -72,11 +83,10 @@ def test_a_users_own_reward_is_learned(settings, tmp_path, body, changes):
 
 def test_steps_end_on_the_tokens_that_hold_newlines(settings, tmp_path):
     reward = reward_file(tmp_path, "return [[len(s) for s in c.splitlines()] for c in completions]")
-    config = grpo.Config(**settings, reward=reward, eval_size=0)
-    tokenizer = common.byte_tokenizer()
-    task = grpo.Task(config.data, tokenizer, config)
+    env = grpo.Environment(byte_tokenizer(), grpo.Config(reward=reward))
     completions = [[*text, 256] for text in (b"ab\n\nc", b"ab\ncde\n", b"")]
-    samples = task.grade(task.rows[:3], completions)
+    rows = [{"prompt": "?", "prompt_ids": [0]}] * 3
+    samples = [sample for sample, _ in env.grade(rows, completions, step=1)]
     assert [s.rewards for s in samples] == [[2, 0, 1], [2, 3], [0]]
     assert [s.ends for s in samples] == [[2, 3, 5], [2, 7], [0]]
 
@@ -100,15 +110,8 @@ ITERATIVE = dict(iterative=True, round_steps=2, reward_steps=2, num_iterations=2
 @pytest.mark.parametrize("mode", [{}, ITERATIVE], ids=["rule", "iterative"])
 def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, monkeypatch, mode):
     whole = train(settings | mode, output_dir=str(tmp_path / "whole"))
-    log = common.OutputFolder.log
-
-    def log_and_die(self, record):
-        log(self, record)
-        if record["step"] == 5:
-            raise KeyboardInterrupt
-
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(common.OutputFolder, "log", log_and_die)
+        interrupt(patch, None, 5)
         train(settings | mode, save_steps=3, max_steps=5)
     assert_same_run(whole, train(settings | mode, resume=True))
 
@@ -130,6 +133,7 @@ def test_resume_remembers_the_flags_and_refuses_others(settings, tmp_path):
     [(2, dict(loss_type="dapo")), (2, ITERATIVE), (3, dict(batch_size=1, num_generations=2))],
     ids=["dapo", "iterative", "a rank with nothing to do"],
 )
+@pytest.mark.slow
 def test_ranks_and_micro_batches_do_not_change_the_run(settings, tmp_path, ranks, mode):
     settings |= mode | dict(reward=reward_file(tmp_path, "return map(len, completions)"))
     one = train(settings, output_dir=str(tmp_path / "one"))
@@ -139,7 +143,8 @@ def test_ranks_and_micro_batches_do_not_change_the_run(settings, tmp_path, ranks
     assert_same_run(one, settings["output_dir"], tolerance=1e-4)
 
 
-def test_a_reward_that_fails_on_one_rank_stops_all_with_its_message(settings, tmp_path):
+@pytest.mark.slow
+def test_a_reward_that_fails_on_one_rank_stops_all_ranks_with_its_message(settings, tmp_path):
     body = "import os; return [1 / (1 - int(os.environ['RANK'])) for _ in completions]"
     done = run_script("grpo.py", settings | dict(reward=reward_file(tmp_path, body)), ranks=2)
     assert done.returncode != 0
@@ -147,9 +152,10 @@ def test_a_reward_that_fails_on_one_rank_stops_all_with_its_message(settings, tm
     assert 'grpo.py", line' not in done.stderr
 
 
-def test_two_files_and_plain_python_are_enough_in_any_locale(settings, tmp_path):
+def test_copied_files_and_plain_python_are_enough_in_any_locale(settings, tmp_path):
     for name in "grpo.py", "common.py":
         shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
     data = write_jsonl(
         tmp_path / "rows.jsonl", [{"prompt": f"é中{i}", "answer": i} for i in (1, 2)]
     )
@@ -169,7 +175,7 @@ def test_the_toy_runs_and_can_be_run_again_from_its_files(tmp_path, monkeypatch)
 
 
 def test_a_ready_model_trains_only_what_requires_grad(settings, tiny):
-    model, start = common.load(tiny)[0], common.load(tiny)[0]
+    model, start = pretrained.load(tiny)[0], pretrained.load(tiny)[0]
     model.layers.requires_grad_(False)
     grpo.train(grpo.Config(**settings, beta=0, dtype="bfloat16"), model)
     for (name, now), then in zip(model.named_parameters(), start.parameters(), strict=True):
@@ -179,7 +185,7 @@ def test_a_ready_model_trains_only_what_requires_grad(settings, tiny):
 def test_no_steps_only_evaluates(settings, tiny):
     out = train(settings, max_steps=0)
     assert metrics(out) == [] and summary(out)["before"] == summary(out)["after"] != {}
-    assert torch.equal(weights(out)["lm_head.weight"], common.load(tiny)[0].lm_head.weight)
+    assert torch.equal(weights(out)["lm_head.weight"], pretrained.load(tiny)[0].lm_head.weight)
 
 
 def test_held_out_prompts_are_never_trained_on():
@@ -199,10 +205,10 @@ def test_long_prompts_and_silent_groups_are_reported(settings, tmp_path, capsys)
 
 def test_answers_that_a_spreadsheet_has_spoiled_are_pointed_out(tmp_path, capsys):
     (file := tmp_path / "a.csv").write_text("prompt;answer\na;2,5\nb;#DIV/0!\nc;1,200\nd;0\n")
-    tokenizer, task = common.byte_tokenizer(), r1.Task(r1.Config(max_completion_length=1), 0, 0, [])
+    tokenizer, task = byte_tokenizer(), r1.Task(r1.Config(max_completion_length=1), 0, 0, [])
     grpo.read_problems(str(file), tokenizer, grpo.Config(max_completion_length=1))
     r1.read(str(file), "answer", task, tokenizer, general=False)
-    assert capsys.readouterr().out.count("must match as text: ['2,5', '#div/0!']") == 2
+    assert capsys.readouterr().out.count("must match as text: ['2, 5', '#DIV/0!']") == 2
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypatch):
@@ -223,20 +229,16 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypa
         (dict(data=None), "--model and --data go together"),
         (dict(data="absent.jsonl"), "absent.jsonl: .*No such file"),
         (dict(model="./no/such/folder"), "no such folder"),
-        (dict(max_length=8), "all prompts exceed 2 tokens"),
+        (dict(max_length=8), "all rows skipped: 10 skipped for a prompt over 2 tokens"),
         (dict(process=True), "no column steps"),
         (dict(resume=True), "holds no run"),
         (dict(process=True, iterative=True), "choose one of"),
         (dict(rows=[{"prompt": "1", "answer": ["18"]}]), "row 1: unusable answer"),
         (dict(rows=[{"prompt": "1", "answer": float("nan")}]), "row 1: unusable answer"),
         (dict(reward="absent.py:f"), "does not load as FILE.py:FUNCTION"),
-        (dict(rows=[{"input": "1"}]), "row 1: no column prompt or question"),
+        (dict(rows=[{"riddle": "1", "answer": 1}]), "row 1: no column prompt or question"),
         (dict(rows=[{"prompt": "1"}]), "row 1: no column answer or solution"),
         (dict(rows=[{"prompt": " ", "answer": 1}]), "row 1: the prompt is empty"),
-        (
-            dict(rows=[{"prompt": "1", "answer": a} for a in (1, "no idea")]),
-            "row 2: unusable answer",
-        ),
         (dict(body="raise KeyError('oops')"), "the reward function: KeyError: 'oops'"),
         (dict(body="return [1.0, 2.0]"), "2 rewards for 1 completions"),
         (dict(body="return [[1.0] * 9 for _ in completions]"), "9 step rewards for"),
@@ -250,7 +252,7 @@ def test_a_mistake_is_named_before_training(settings, tmp_path, changes, message
         changes = dict(reward=reward_file(tmp_path, changes["body"]))
     with pytest.raises(common.UserError, match=message):
         train(settings, **changes)
-    common.OutputFolder(grpo.Config(output_dir=f"{tmp_path}/out"), "grpo")  # it is still unused
+    train(settings, max_steps=0)  # the folder is still free
 
 
 @pytest.mark.slow

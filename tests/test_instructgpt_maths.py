@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from helpers import gradients, plain_logps
 from torch.testing import assert_close
 
-import common
 import instructgpt
 from instructgpt import Config, Example, Models, RewardModel
+from plumbing import pretrained
 
 NAN = math.nan
 
@@ -53,7 +53,7 @@ def test_ties_and_padding_make_no_pair_and_each_prompt_weighs_the_same():
 
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
 def test_one_pass_a_reply_equals_one_pass_a_pair(tiny, micro_batch_size):
-    model = random_reward_model(common.load(tiny)[0])
+    model = random_reward_model(pretrained.load(tiny)[0])
     rows = [
         Example([1, 2], [[3, 8], [0], [2, 2, 8], [1, 8]], [3.0, 2, 1, 0]),
         Example([4], [[1, 8], [2, 8]], [1.0, 0]),
@@ -72,7 +72,7 @@ def test_one_pass_a_reply_equals_one_pass_a_pair(tiny, micro_batch_size):
 
 
 def test_the_reward_is_read_at_the_last_token_though_it_looks_like_padding(tiny):
-    model = random_reward_model(common.load(tiny)[0])
+    model = random_reward_model(pretrained.load(tiny)[0])
     batched = model([[5], [1]], [[0, 7, 0], [2, 2, 2, 2, 2]])[0]
     assert_close(batched, plain_values(model, [5], [0, 7, 0])[-1])
 
@@ -108,7 +108,7 @@ def test_value_loss_and_its_gradient_by_hand():
 
 @pytest.fixture
 def models(tiny):
-    policy, tokenizer = common.load(tiny)
+    policy, tokenizer = pretrained.load(tiny)
     reference, reward = copy.deepcopy(policy), random_reward_model(policy)
     reference.lm_head.weight.data *= 0.5
     return Models(tokenizer, policy, reward, reference, copy.deepcopy(reward))

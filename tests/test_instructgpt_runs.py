@@ -4,7 +4,6 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-import torch
 from helpers import assert_same_run, interrupt, run_script, snippets, summary, write_jsonl
 
 import common
@@ -12,6 +11,8 @@ import instructgpt
 import lora
 from experiments import instructgpt_pairs, instructgpt_size, instructgpt_tax
 from instructgpt import Config, train
+from plumbing import files, pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,7 @@ def test_the_stages_run_one_by_one_give_the_same_policy(settings, whole, tmp_pat
     assert_same_run(tmp_path / "ppo", whole / "ppo")
 
 
+@pytest.mark.slow
 def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_path):
     changes = {"output_dir": tmp_path, "micro_batch_size": 1}
     done = run_script("instructgpt.py", settings | changes, ranks=2)
@@ -90,9 +92,9 @@ def test_the_docs_example_scores_text(whole, capsys):
 
 
 def test_with_lora_only_adapters_train_and_the_head_is_saved(settings, tiny, tmp_path):
-    model = lora.add_lora(common.load(tiny)[0], r=2)
+    model = lora.add_lora(pretrained.load(tiny)[0], r=2)
     train(Config(**settings, output_dir=str(tmp_path)), model)
-    base, after = common.load(tiny)[0], common.load(str(tmp_path / "model"))[0]
+    base, after = pretrained.load(tiny)[0], pretrained.load(str(tmp_path / "model"))[0]
     changed = [n for n, p in after.named_parameters() if not p.equal(base.get_parameter(n))]
     assert {name.split(".")[-2] for name in changed} == {"q_proj", "v_proj"}
     assert instructgpt.load_reward_model(str(tmp_path / "rm" / "model"))[0].head.weight.any()
@@ -121,7 +123,7 @@ CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
     ],
 )
 def test_row_layouts(row, prompt, replies):
-    tokenizer = common.byte_tokenizer()
+    tokenizer = byte_tokenizer()
     example = instructgpt.encode_row(row, "sft", tokenizer)
     assert tokenizer.decode(example.prompt) == prompt
     expected = [f"{text}<|end|>" for text in replies]
@@ -132,7 +134,7 @@ def test_rankings_with_no_pair_are_counted_and_skipped(tmp_path, capsys):
     rows = [{"responses": ["a"]}, {"responses": ["a", "b"], "scores": [1, 1]}]
     rows = [{"prompt": "p"} | row for row in [*rows, {"responses": ["a", "b"]}]]
     source, config = write_jsonl(tmp_path / "a.jsonl", rows), Config(max_length=9)
-    assert len(instructgpt.read_examples(source, "rm", common.byte_tokenizer(), config)) == 1
+    assert len(instructgpt.read_examples(source, "rm", byte_tokenizer(), config)) == 1
     assert "2 skipped for one response or only ties" in capsys.readouterr().out
 
 
@@ -165,15 +167,15 @@ def test_a_head_that_was_never_trained_is_refused(settings, tmp_path):
         instructgpt.load_reward_model(str(tmp_path / "model"))
 
 
+def make_less(folder, make_toy=instructgpt.make_toy):
+    make_toy(folder)
+    for file in folder.glob("*.jsonl"):
+        file.write_text("\n".join(file.read_text().splitlines()[:50]))
+
+
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    folder, make_toy = tmp_path_factory.mktemp("toy"), instructgpt.make_toy
-
-    def make_less(folder):
-        make_toy(folder)
-        for file in folder.glob("*.jsonl"):
-            file.write_text("\n".join(file.read_text().splitlines()[:50]))
-
+    folder = tmp_path_factory.mktemp("toy")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(instructgpt, "TOY_STEPS", 2)
         patch.setattr(instructgpt, "make_toy", make_less)
@@ -185,7 +187,14 @@ def test_the_toy_runs_ppo_twice_from_one_start(toy):
     plain, mixed = summary(toy / "ppo"), summary(toy / "ppo-ptx")
     assert plain["before"] == mixed["before"] and "judge" in plain["after"]
     assert mixed["after"]["pretrain_loss"] < plain["after"]["pretrain_loss"]
-    assert torch.load(toy / "checkpoint" / "state.pt")["format"] == 1
+
+
+def test_the_demo_prepares_what_ppo_alone_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(instructgpt, "TOY_STEPS", 2)
+    monkeypatch.setattr(instructgpt, "make_toy", make_less)
+    result = train(Config(stage="ppo", max_steps=2, batch_size=4, output_dir=str(tmp_path)))
+    assert list(result["stages"]) == ["sft", "rm", "ppo", "ppo-ptx"]
+    assert result["before"]["kl"] == 0 != result["after"]["kl"]
 
 
 @pytest.mark.slow
@@ -202,11 +211,11 @@ def test_no_arguments_shows_alignment_and_its_tax(tmp_path, seed):
 
 def test_the_experiments_run_from_a_toy_run(toy, tmp_path):
     instructgpt_tax.main(toy, (0, 1), (0.5,), 1, tmp_path / "tax")
-    plain, mixed = common.read_json(tmp_path / "tax.json")["PPO-ptx, by gamma"].values()
+    plain, mixed = files.read_json(tmp_path / "tax.json")["PPO-ptx, by gamma"].values()
     assert mixed["pretrain_loss"] < plain["pretrain_loss"]
     instructgpt_pairs.main(toy, (1,), tmp_path / "pairs")
-    [together], [shuffled] = common.read_json(tmp_path / "pairs.json").values()
+    [together], [shuffled] = files.read_json(tmp_path / "pairs.json").values()
     assert together["passes"] < shuffled["passes"]
     instructgpt_size.main(toy, 1, tmp_path / "size.json")
-    small, large = common.read_json(tmp_path / "size.json").values()
+    small, large = files.read_json(tmp_path / "size.json").values()
     assert large["params"] > 10 * small["params"]

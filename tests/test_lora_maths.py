@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import common
 import lora
+from plumbing import pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 IDS = tensor([[1, 5, 2, 7, 3, 3, 0]])
 TEXT = "The Mill is a cheap cafe near the bridge."
@@ -42,7 +44,7 @@ def precise_logits(model, ids):
 def random_model(folder, kind, layers=2, width=16):
     torch.manual_seed(0)
     shape = common.ModelConfig(9, width, 24, layers, 4, 4 if kind == "gpt2" else 2, model_type=kind)
-    common.save(common.Transformer(shape), common.byte_tokenizer(b"abcdefgh"), folder)
+    pretrained.save(common.Transformer(shape), byte_tokenizer(b"abcdefgh"), folder)
     return str(folder)
 
 
@@ -91,7 +93,7 @@ def test_merging_into_bf16_keeps_a_small_update():
 
 
 def test_adapters_of_other_ranks_and_targets_take_turns(tiny):
-    model = common.load(tiny)[0]
+    model = pretrained.load(tiny)[0]
     adapters, outputs = [{}], [logits(model)]
     for r, targets in (2, ["q_proj"]), (3, ["all-linear"]):
         outputs.append(logits(trained(lora.add_lora(model, r, target_modules=targets))))
@@ -134,7 +136,7 @@ def test_the_analysis_by_hand():
 
 @pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("all-linear",), ("0.mlp.down_proj",)])
 def test_ours_loads_in_peft_and_in_ours_and_merges(base, targets, tmp_path):
-    model, tokenizer = common.load(base)
+    model, tokenizer = pretrained.load(base)
     ids = tensor([tokenizer.encode(TEXT)])
     plain = precise_logits(model, ids)
     expected = precise_logits(trained(lora.add_lora(model, 2, 4, target_modules=targets)), ids)
@@ -144,7 +146,7 @@ def test_ours_loads_in_peft_and_in_ours_and_merges(base, targets, tmp_path):
     assert_close(precise_logits(theirs, ids), expected, atol=3e-4, rtol=1e-5)
     read = lora.read_adapter(model, tmp_path / "adapter")
     assert_close(read, lora.get_adapter(model), atol=0, rtol=0)  # k has none, even on GPT-2
-    common.save(model, tokenizer, tmp_path / "merged")
+    pretrained.save(model, tokenizer, tmp_path / "merged")
     for merged in hugging_face(tmp_path / "merged"), lora.merge_lora(model):
         assert_close(precise_logits(merged, ids), expected, atol=3e-4, rtol=1e-5)
 
@@ -157,7 +159,7 @@ def test_pefts_loads_here_with_its_outputs_and_gradients(base, more, tmp_path):
     config = peft.LoraConfig(r=2, lora_alpha=4, **more)
     theirs = trained(peft.get_peft_model(hugging_face(base), config)).eval()
     theirs.save_pretrained(tmp_path / "adapter")
-    model, tokenizer = common.load(base)
+    model, tokenizer = pretrained.load(base)
     ids = tensor([tokenizer.encode(TEXT)])
     lora.set_adapter(model, lora.read_adapter(model, tmp_path / "adapter"))
     assert_close(precise_logits(model, ids), precise_logits(theirs, ids), atol=3e-4, rtol=1e-5)
@@ -189,17 +191,17 @@ def test_pefts_loads_here_with_its_outputs_and_gradients(base, more, tmp_path):
 def test_an_adapter_that_cannot_be_loaded_whole_is_refused(tmp_path, more, shape, message):
     other = hugging_face(random_model(tmp_path / "other", "llama", **shape))
     peft.get_peft_model(other, peft.LoraConfig(r=2, **more)).save_pretrained(tmp_path / "adapter")
-    model = common.load(random_model(tmp_path / "base", "llama"))[0]
+    model = pretrained.load(random_model(tmp_path / "base", "llama"))[0]
     with pytest.raises(common.UserError, match=message):
         lora.read_adapter(model, tmp_path / "adapter")
 
 
 def test_a_second_adapter_takes_the_firsts_place(tiny):
-    model = lora.add_lora(lora.add_lora(common.load(tiny)[0], r=2), r=3)
+    model = lora.add_lora(lora.add_lora(pretrained.load(tiny)[0], r=2), r=3)
     assert [len(update.A) for update in lora.get_adapter(model).values()] == [3] * 4
 
 
 def test_a_tied_head_is_not_a_target(tmp_path):
-    model = common.load(random_model(tmp_path, "llama"))[0]
+    model = pretrained.load(random_model(tmp_path, "llama"))[0]
     with pytest.raises(ValueError, match="lm_head; there are down_proj, gate_proj, k_proj"):
         lora.add_lora(copy.deepcopy(model), target_modules=["lm_head"])

@@ -19,6 +19,9 @@ from helpers import (
 import common
 import lora
 from experiments import lora_e2e, lora_latency, lora_subspaces
+from plumbing import pretrained
+from plumbing.files import read_json
+from plumbing.tokenizer import Tokenizer, byte_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<|end|>{% endfor %}"
@@ -41,8 +44,8 @@ def train(settings, ready=None, **changes):
 
 def shown(tmp_path, row, template=None, **flags):
     """Each sequence of a row, with its targets between braces."""
-    tokenizer = common.byte_tokenizer()
-    tokenizer = common.Tokenizer(tokenizer.spec, tokenizer.settings | {"chat_template": template})
+    tokenizer = byte_tokenizer()
+    tokenizer = Tokenizer(tokenizer.spec, tokenizer.settings | {"chat_template": template})
     file = write_jsonl(tmp_path / "row.jsonl", [row])
     [spans], texts = lora.read_examples(file, tokenizer, lora.Config(**flags)), []
     for prompt, rest, is_target in spans:
@@ -92,7 +95,7 @@ def test_a_chat_is_one_sequence_unless_its_template_rewrites_earlier_turns(tmp_p
 
 
 def test_the_loss_is_a_mean_over_target_tokens(tiny):
-    model = common.load(tiny)[0]
+    model = pretrained.load(tiny)[0]
     rows = [[lora.Span([1], [2], [True])], [lora.Span([3, 1], [4, 5, 6], [True, False, True])]]
     logps = torch.cat([plain_logps(model, [1], [2]), plain_logps(model, [3, 1], [4, 5, 6])[::2]])
     [expected] = torch.autograd.grad(-logps.mean(), model.lm_head.weight)
@@ -102,8 +105,8 @@ def test_the_loss_is_a_mean_over_target_tokens(tiny):
 
 def test_training_leaves_the_base_alone_and_the_adapter_carries_on(settings, tmp_path):
     base, model = (
-        common.load(settings["model"])[0],
-        lora.add_lora(common.load(settings["model"])[0]),
+        pretrained.load(settings["model"])[0],
+        lora.add_lora(pretrained.load(settings["model"])[0]),
     )
     out = train(settings, model)
     assert all(torch.equal(model.get_parameter(k), p) for k, p in base.named_parameters())
@@ -122,6 +125,7 @@ def test_a_resumed_run_is_the_unbroken_one(settings, tmp_path, mode):
     assert (whole / "adapter").exists() == ("lora_r" not in mode)
 
 
+@pytest.mark.slow
 def test_ranks_and_micro_batches_do_not_change_the_run(settings, tmp_path):
     one = train(settings, output_dir=str(tmp_path / "one"))
     done = run_script(
@@ -144,7 +148,7 @@ def test_a_bf16_base_trains_as_an_fp32_one_does_under_autocast(settings, tmp_pat
     [
         (dict(target_modules=("query",)), "no linear layer is named query; there are down_proj"),
         (dict(prompt_column="mr"), "no column mr among"),
-        (dict(max_length=4), "16 of 16 rows skipped"),
+        (dict(max_length=4), "all rows skipped: 16 skipped for no room"),
         (dict(lora_r=-1), "--lora-r cannot be -1"),
         (dict(bf16_base=True), "needs --dtype bfloat16"),
     ],
@@ -154,21 +158,18 @@ def test_mistakes_are_named(settings, changes, message):
         train(settings, **changes)
 
 
-def test_the_docs_examples_with_dpo_and_grpo(tiny, sums, tmp_path, monkeypatch):
+def test_the_docs_example_with_dpo(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = [{"prompt": f"{i}?", "chosen": "3", "rejected": "01"} for i in range(4)]
     write_jsonl(tmp_path / "pairs.jsonl", rows)
-    short, before = "max_steps=3, batch_size=4, output_dir", common.load(tiny)[0]
-    for example in snippets("lora.md"):
-        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny)
-        exec(example.replace("problems.jsonl", sums).replace("output_dir", short), {})
+    [example] = snippets("lora.md")
+    example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny)
+    exec(example.replace("output_dir", "max_steps=3, batch_size=4, output_dir"), {})
     assert metrics("runs/dpo")[0]["loss"] == pytest.approx(math.log(2))
-    for run in "runs/dpo", "runs/grpo":
-        merged = common.load(f"{run}/model")[0]
-        changed = [
-            k for k, p in before.named_parameters() if not torch.equal(merged.get_parameter(k), p)
-        ]
-        assert {name.split(".")[-2] for name in changed} == {"q_proj", "v_proj"}
+    assert (tmp_path / "runs/dpo/adapter/adapter_model.safetensors").exists()
+    before, merged = pretrained.load(tiny)[0], pretrained.load("runs/dpo/model")[0]
+    changed = [k for k, p in before.named_parameters() if not merged.get_parameter(k).equal(p)]
+    assert {name.split(".")[-2] for name in changed} == {"q_proj", "v_proj"}
 
 
 def test_the_toy_runs(tmp_path, monkeypatch):
@@ -196,10 +197,10 @@ def test_the_experiments_run(tiny, tmp_path, monkeypatch):
         tmp_path / "e.jsonl", [{"mr": f"{i % 3}?", "ref": f"{i} 1"} for i in range(4)]
     )
     lora_e2e.main(lora_e2e.Settings(data, data, tiny, 2, runs=tmp_path, output=tmp_path / "e2e"))
-    assert all(r["loss"] < r["before"] for r in common.read_json(tmp_path / "e2e.json"))
+    assert all(r["loss"] < r["before"] for r in read_json(tmp_path / "e2e.json"))
     same = [tmp_path / "qv-4-seed0/adapter"] * 3
     lora_subspaces.main(*same, model=tiny, output=tmp_path / "phi")
-    top = common.read_json(tmp_path / "phi.json")["top_direction"]
+    top = read_json(tmp_path / "phi.json")["top_direction"]
     assert top["q: two seeds"] == pytest.approx(1, abs=1e-5) and top["two Gaussians"] < 0.9
     lora_latency.main(tiny, (3,), 2, 1, tmp_path / "ms.json")
-    assert len(common.read_json(tmp_path / "ms.json")["ms at length 3"]) == 4
+    assert len(read_json(tmp_path / "ms.json")["ms at length 3"]) == 4

@@ -10,6 +10,8 @@ import transformers
 from helpers import ROOT, gradients, plain_logps
 
 import common
+from plumbing import files, pretrained
+from plumbing.tokenizer import byte_tokenizer
 
 SHAPE = dict(vocab_size=257, hidden_size=32, num_hidden_layers=2, num_attention_heads=4)
 SHAPE |= dict(bos_token_id=None, eos_token_id=256)
@@ -25,7 +27,7 @@ FAMILIES = {
 
 
 def edit_config(folder, **changes):
-    common.write_json(folder / "config.json", common.read_json(folder / "config.json") | changes)
+    files.write_json(folder / "config.json", files.read_json(folder / "config.json") | changes)
 
 
 @pytest.fixture(params=FAMILIES)
@@ -37,12 +39,12 @@ def theirs(request, tmp_path):
         weight.data += 0.2 * torch.randn_like(weight)
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    common.write_json(tmp_path / "tokenizer.json", common.byte_tokenizer().spec)
+    files.write_json(tmp_path / "tokenizer.json", byte_tokenizer().spec)
     return model
 
 
 def test_logits_and_gradients_match_transformers(theirs, tmp_path):
-    ours, _ = common.load(str(tmp_path))
+    ours, _ = pretrained.load(str(tmp_path))
     ids = torch.randint(257, (2, 80))
     mine, expected = ours.logits(ours(ids)), theirs(ids).logits
     torch.testing.assert_close(mine, expected, atol=3e-5, rtol=1e-5)
@@ -54,19 +56,19 @@ def test_logits_and_gradients_match_transformers(theirs, tmp_path):
 
 
 def test_saved_model_opens_here_and_in_transformers(theirs, tmp_path):
-    ours, tokenizer = common.load(str(tmp_path))
-    common.save(ours, tokenizer, tmp_path / "saved")
+    ours, tokenizer = pretrained.load(str(tmp_path))
+    pretrained.save(ours, tokenizer, tmp_path / "saved")
     again, info = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "saved", output_loading_info=True
     )
     assert not any(info.values())
     ids = torch.randint(257, (2, 80))
     assert torch.equal(again(ids).logits, theirs(ids).logits)
-    assert torch.equal(common.load(str(tmp_path / "saved"))[0](ids), ours(ids))
+    assert torch.equal(pretrained.load(str(tmp_path / "saved"))[0](ids), ours(ids))
 
 
 def test_cached_padded_decoding_matches_one_prompt_at_a_time(theirs, tmp_path):
-    ours, _ = common.load(str(tmp_path))
+    ours, _ = pretrained.load(str(tmp_path))
     prompts, stops = [[5, 6], [1, 2, 3, 4, 9], [7], [8, 8, 8]], list(range(0, 257, 6))
     seen, logits = [], ours.logits
     ours.logits = lambda states: seen.append(logits(states)) or seen[-1]
@@ -80,7 +82,7 @@ def test_cached_padded_decoding_matches_one_prompt_at_a_time(theirs, tmp_path):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_packed_scoring_matches_plain_scoring(theirs, tmp_path, recompute):
-    model, _ = common.load(str(tmp_path))
+    model, _ = pretrained.load(str(tmp_path))
     prompts = [[5, 0, 6], [5, 0, 6], [9], [5, 0, 6], [1, 2, 3, 4, 5, 6]]
     completions = [[7, 0], [3], [1, 2, 3, 4, 5], [7, 0, 8, 8], [0]]
     plain = [plain_logps(model, p, c, 0.7) for p, c in zip(prompts, completions, strict=True)]
@@ -135,7 +137,7 @@ def test_a_completion_ends_with_its_first_stop_token():
 
 
 def test_samples_depend_on_their_seed_and_not_on_the_batch(tiny):
-    model, _ = common.load(tiny)
+    model, _ = pretrained.load(tiny)
     both = common.generate(model, [[1, 2, 3], [1], [1]], [0, 1, 2], [], 16, samples=2)
     assert both[2:4] == common.generate(model, [[1]], [1], [], 16, samples=2)
     assert len({tuple(ids) for ids in both}) == 6
@@ -143,7 +145,7 @@ def test_samples_depend_on_their_seed_and_not_on_the_batch(tiny):
 
 def test_bfloat16_keeps_weights_and_log_probs_in_fp32(theirs, tmp_path):
     theirs.bfloat16().save_pretrained(tmp_path)
-    model, _ = common.load(str(tmp_path))
+    model, _ = pretrained.load(str(tmp_path))
     assert {p.dtype for p in model.parameters()} == {torch.float32}
     exact, _ = common.completion_logps(model, [[1, 2]], [[3, 4]])
     model.mixed_precision = True
@@ -158,7 +160,7 @@ def test_bfloat16_keeps_weights_and_log_probs_in_fp32(theirs, tmp_path):
     [{"rope_theta": 1e6}, {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}],
 )
 def test_rope_theta_is_read_from_both_layouts(layout):
-    config = common.parse_config(GROUPED | layout | {"model_type": "llama", "head_dim": 4})
+    config = pretrained.parse_config(GROUPED | layout | {"model_type": "llama", "head_dim": 4})
     assert common.rope_frequencies(config, "cpu").tolist() == pytest.approx([1, 0.001])
 
 
@@ -184,7 +186,7 @@ def test_a_model_that_we_would_get_wrong_is_refused(tiny, tmp_path, changes, mes
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     edit_config(tmp_path, **changes)
     with pytest.raises(common.UserError, match=message):
-        common.load(str(tmp_path))
+        pretrained.load(str(tmp_path))
 
 
 def test_cut_weights_are_refused(tiny, tmp_path):
@@ -192,20 +194,20 @@ def test_cut_weights_are_refused(tiny, tmp_path):
     file = tmp_path / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(common.UserError, match="SafetensorError"):
-        common.load(str(tmp_path))
+        pretrained.load(str(tmp_path))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_checkpoint_matches_transformers(name, tmp_path):
-    ours, tokenizer = common.load(name)
+    ours, tokenizer = pretrained.load(name)
     spec = tokenizers.Tokenizer.from_str(json.dumps(tokenizer.spec))
     spec.encode_special_tokens = True
     texts = [path.read_text("utf-8") for path in [*ROOT.glob("docs/*.md"), *ROOT.glob("*.py")]]
     for text in [*texts, "a\x04b", "a  1 \n2", "<|endoftext|>"]:
         assert tokenizer.encode(text) == spec.encode(text).ids
 
-    common.save(ours, tokenizer, tmp_path)
+    pretrained.save(ours, tokenizer, tmp_path)
     prompt = tokenizer.encode_prompt("Why is the sky blue?")
     ids = torch.tensor([prompt])
     for source in name, tmp_path:

@@ -42,7 +42,7 @@ MUTATIONS = {  # the script and the kind of fault: what is written, and what rep
     "instructgpt-sign": ("F.logsigmoid(margins)", "F.logsigmoid(-margins)"),
     "instructgpt-ties": ("labels[:, :, None] > labels", "labels[:, :, None] >= labels"),
     "instructgpt-denominator": ("is_pair / pairs.clamp(min=1)", "is_pair / scores.size(1)"),
-    "instructgpt-direction": ("score, old_logps - ref_logps", "score, ref_logps - old_logps"),
+    "instructgpt-direction": ("scores, old_logps - ref_logps", "scores, ref_logps - old_logps"),
     "instructgpt-mask": ("values.where(mask.bool(), 0)", "values"),
     "instructgpt-lambda": ("+= lam * advantages", "+= advantages"),
     "instructgpt-clip": ("torch.minimum(", "torch.maximum("),
@@ -51,17 +51,17 @@ MUTATIONS = {  # the script and the kind of fault: what is written, and what rep
     "r1-sign": ("beta * kl - surrogate", "beta * kl + surrogate"),
     "r1-mask": ("(beta * kl - surrogate).where(mask, 0)", "(beta * kl - surrogate)"),
     "r1-detach": ("logps - old.detach()", "logps - old"),
-    "r1-denominator": (".sum(1) / mask.sum(1))", ".mean(1))"),
+    "r1-denominator": ("per_token.sum(1) / mask.sum(1).clamp(min=1)", "per_token.mean(1)"),
     "r1-direction": ("ref.detach() - logps", "logps - ref.detach()"),
     "lora-scale": ("self.scale * thin", "thin"),
-    "lora-rank": ("A.new_zeros(d, r)), alpha / r", "A.new_zeros(d, r)), alpha"),
+    "lora-rank": ("scale=alpha / r", "scale=alpha"),
     "lora-start": ("A.new_zeros(d, r)", "A.new_ones(d, r)"),
     "lora-sign": ("1 if merged else -1", "-1 if merged else 1"),
-    "zero-denominator": ("slices.mean(0)", "slices.sum(0)"),
+    "zero-denominator": ("received.mean(0)", "received.sum(0)"),
     "zero-norm": ("dist.all_reduce(squares)", "pass"),
-    "zero-accumulation": ("bucket.grad.add_(wait())", "wait()"),
+    "zero-accumulation": ("bucket.grad += average", "bucket.grad = average"),
     "scaling-flops": ("return 6 * N * D", "return 2 * N * D"),
-    "scaling-exponent": ("(Nc / N) ** (aN / aD) + Dc", "(Nc / N) ** (aD / aN) + Dc"),
+    "scaling-exponent": ("(Nc / N) ** (aN / aD)", "(Nc / N) ** (aD / aN)"),
     "scaling-embeddings": (
         "(model.layers, model.norm)",
         "(model.layers, model.norm, model.lm_head)",
@@ -82,8 +82,9 @@ def test_every_mutation_still_has_its_place():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dpo", *MUTATIONS])  # the first is the control: nothing is broken
+@pytest.mark.parametrize("name", [*TESTS, *MUTATIONS])
 def test_a_broken_loss_is_caught(name, tmp_path):
+    """A script's bare name is its control: in the same kind of copy, unbroken, its tests pass."""
     script, copy = name.split("-")[0], tmp_path / "copy"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
     if name in MUTATIONS:

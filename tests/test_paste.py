@@ -117,12 +117,12 @@ def test_advantages_of_the_wrong_shape_are_refused_even_if_they_would_broadcast(
         assert loss(logps, logps, logps, advantages.view(-1, 1), mask, beta=0, epsilon=0.2)[0] == 0
 
 
-COPIED = {  # for each section of the page, in order: the script, and the last and first definition
-    "grpo": ("grpo", "group_advantages", "grpo_loss"),
-    "dpo": ("dpo", "dpo_loss"),
-    "tdpo": ("tdpo", "tdpo_loss", "sequential_kl"),
-    "lora": ("lora", "ending", "Adapter"),
-    "zero": ("zero", "group", "Ranks"),
+COPIED = {  # for each section of the page, in order: the last and first definition of each piece
+    "grpo": [("group_advantages", "grpo_loss")],
+    "dpo": [("dpo_loss", None)],
+    "tdpo": [("tdpo_loss", "sequential_kl")],
+    "lora": [("ending", "Adapter")],
+    "zero": [("ZeRO", "Ranks"), ("Block", "Bucket")],
 }
 GAIN = "((logps_of(model, ids) - logps_of(reference, ids)) * mask).sum(1)"
 CHECKS = {  # what each example must have done to the model
@@ -143,10 +143,11 @@ def examples(tmp_path_factory):
     pretrained.save(model, byte_tokenizer(), folder)
     start, *loops = snippets("pasting.md")
     start = start.replace("distilbert/distilgpt2", folder.as_posix())
-    return {
-        name: "\n".join([copied_source(*COPIED[name]), start, loop, CHECKS[name]])
-        for name, loop in zip(COPIED, loops, strict=True)
-    }
+    programs = {}
+    for name, loop in zip(COPIED, loops, strict=True):
+        pieces = [copied_source(name, last, first) for last, first in COPIED[name]]
+        programs[name] = "\n".join([*pieces, start, loop, CHECKS[name]])
+    return programs
 
 
 @pytest.mark.parametrize("name", ["grpo", "dpo", "tdpo", "lora"])

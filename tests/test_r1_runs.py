@@ -20,6 +20,8 @@ import instructgpt
 import lora
 import r1
 from experiments import r1_reflection
+from plumbing import files, pretrained
+from plumbing.tokenizer import Tokenizer
 from r1 import Config, train
 
 STAGES = ["zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
@@ -51,26 +53,31 @@ def test_every_stage_runs_and_the_model_is_final_rls(whole):
 def test_each_stage_starts_where_it_should_and_no_test_prompt_is_trained_on(
     settings, tmp_path, monkeypatch
 ):
-    starts, ends, run_stage = {}, {}, r1.run_stage
+    starts, ends = {}, {}
 
-    def spy(name, model, rows, task, config):
-        assert task.tests and not {r["prompt"] for r in rows} & {r["prompt"] for r in task.tests}
-        assert config.language_weight == (name != "zero")
-        starts[name] = model[0].norm.weight.tolist()
-        result = run_stage(name, model, rows, task, config)
-        ends[name] = model[0].norm.weight.tolist()
-        return result
+    def spied(stage):
+        def spy(run, name, model, rows, task):
+            tested = {row["prompt"] for row in task.tests}
+            assert tested and not tested & {row["prompt"] for row in rows}
+            starts[name] = model[0].norm.weight.tolist()
+            stage(run, name, model, rows, task)
+            ends[name] = model[0].norm.weight.tolist()
+            assert run.summaries[name]["config"]["language_weight"] == (name != "zero")
 
-    monkeypatch.setattr(r1, "run_stage", spy)
+        return spy
+
+    monkeypatch.setattr(r1, "reinforce", spied(r1.reinforce))
+    monkeypatch.setattr(r1, "fine_tune", spied(r1.fine_tune))
     traces = [{"question": f"{i}?", "answer": "Guess.\n#### 1"} for i in range(20)]
     extra = {"cold_start_data": write_jsonl(tmp_path / "traces.jsonl", traces)}
     train(Config(**settings, **extra, sft_learning_rate=1e-4, output_dir=str(tmp_path)))
-    base = common.load(settings["model"])[0].norm.weight.tolist()
+    base = pretrained.load(settings["model"])[0].norm.weight.tolist()
     assert starts["zero"] == starts["cold-start"] == starts["rejection-sft"] == base
     assert starts["reasoning-rl"] == ends["cold-start"] != base
     assert starts["final-rl"] == ends["rejection-sft"] != ends["reasoning-rl"]
 
 
+@pytest.mark.slow
 def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_path):
     done = run_script("r1.py", settings | {"output_dir": tmp_path, "micro_batch_size": 2}, ranks=2)
     assert done.returncode == 0, done.stderr
@@ -92,7 +99,7 @@ def test_a_killed_run_resumes_in_its_stage(settings, whole, tmp_path, monkeypatc
 
 def test_the_kept_rows_are_right_and_serve_lora_and_a_single_stage(settings, whole, tmp_path):
     file = str(whole / "rejection-sft" / "rows.jsonl")
-    rows = common.read_rows(file, [])
+    rows = files.read_rows(file, [])
     solved = [row for row in rows if row["answer"]]
     assert 0 < len(solved) < len(rows)
     assert all(row["completion"].endswith(f"{row['answer']}</answer>") for row in solved)
@@ -138,9 +145,9 @@ def test_pass_at_1_and_the_vote_by_hand(monkeypatch):
 
 
 def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes, monkeypatch):
-    model, tokenizer = common.load(tiny_bytes)
+    model, tokenizer = pretrained.load(tiny_bytes)
     template = "{{ messages[-1].content }}{% if add_generation_prompt %}<think>{% endif %}"
-    tokenizer = common.Tokenizer(tokenizer.spec, tokenizer.settings | {"chat_template": template})
+    tokenizer = Tokenizer(tokenizer.spec, tokenizer.settings | {"chat_template": template})
     seen, score = [], common.completion_logps
     monkeypatch.setattr(common, "completion_logps", lambda *a: seen.extend(a[1:]) or score(*a))
     task = r1.Task(Config(system_prompt="", micro_batch_size=1), None, None, [])
@@ -206,7 +213,7 @@ def test_a_base_that_earns_nothing_is_told_so_and_keeps_its_outputs(settings, tm
         ({"stage": "rejection-sft"}, "missing --teacher"),
         ({"stage": "final-rl", "general_data": None}, "missing --general-prompts"),
         ({"general_reward": "absent.py:f"}, "absent.py:f does not load"),
-        ({"max_length": 12}, "all rows skipped .* over 2 tokens"),
+        ({"max_length": 12}, "all rows skipped: .* over 2 tokens"),
         ({"num_generations": 1}, "must be 2 or more"),
     ],
 )
@@ -239,4 +246,4 @@ def test_the_rate_of_reflective_words(tmp_path):
     for step, text in (2, "<think>a b</think>"), (10, "<think>Wait, butter is wrong</think>"):
         r1.write_rows([{"completion": text}], "completion", tmp_path / "traces" / f"{step}.jsonl")
     r1_reflection.main(tmp_path)
-    assert [*common.read_json(tmp_path / "reflection.json").items()] == [("2", 0), ("10", 500)]
+    assert [*files.read_json(tmp_path / "reflection.json").items()] == [("2", 0), ("10", 500)]
