@@ -12,9 +12,10 @@ from torch import Tensor
 
 from common import Ids, ModelConfig, Row, Transformer, UserError
 from plumbing.files import read_json, write_json
-from plumbing.messages import blame, require
+from plumbing.messages import blame, progress, require
 from plumbing.tokenizer import Tokenizer
 
+_QUICK = 0.2  # seconds: whatever takes less needs no progress bar
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
@@ -82,7 +83,8 @@ def save(model: Transformer, tokenizer: Tokenizer, folder: Path) -> None:
     """Write a folder that `load` and transformers both open, in fp32."""
     folder.mkdir(parents=True, exist_ok=True)
     parts: dict[str, list[Tensor]] = {}
-    for key, view in _stored_views(model):  # each leaves the device before the next is folded
+    # Each leaves the device before the next is folded.
+    for key, view in progress(_stored_views(model), "saving", unit=" tensors", delay=_QUICK):
         parts.setdefault(key, []).append(view.cpu())
     weights = {key: torch.cat(parts.pop(key), dim=-1).float() for key in list(parts)}
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
@@ -195,7 +197,7 @@ def _read_weights(name: str, model: Transformer) -> None:
     wanted = stored_weights(model)
     for shard in shards:
         tensors = safetensors.torch.load_file(model_file(name, shard, needed=True))
-        for key, tensor in tensors.items():
+        for key, tensor in progress(tensors.items(), f"loading {shard}", delay=_QUICK):
             views = wanted.pop(key, None) or wanted.pop(f"transformer.{key}", None)
             if views is None:
                 continue

@@ -202,7 +202,7 @@ class Run:
             say(f"Nothing is left to do: {done} steps have run, and {total} were asked for")
             return
 
-        bar = progress(None, self._stage or self._script, initial=done, total=total)
+        bar = progress(None, self._stage or self._script, initial=done, total=total, leave=True)
         with bar, self._signals.held(), register_optimizer_step_pre_hook(self._note_update):
             for self.step in range(done + 1, total + 1):
                 step = self._in_hand = _Step(self._stage, self.step, _lengths(self._parts))
@@ -270,6 +270,7 @@ class Run:
 
     def save_model(self, model: Transformer, tokenizer: Any, extra: Row | None = None) -> None:
         """Write model/, with `extra` files of tensors, and adapter/ if the model has one."""
+        say(f"Saving the model to {self.path / 'model'}")
         sharding.keep_whole(model, True)
         self._note(result_step=len(self.history))
         base = getattr(self._config, "model", None)
