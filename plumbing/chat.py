@@ -124,6 +124,8 @@ class Chat:
         if not whole.startswith(prompt):  # the prompt may open a <think> that a past turn lacks
             marked = self._render([*messages[:-1], turns.message("assistant", _MARK)])
             header = os.path.commonprefix([prompt, marked])
+            if {*self.tokenizer.stop_ids} & {*self._encode(prompt[len(header) :])}:
+                raise BadRow("a reply that makes the template rewrite the turn before it")
             if not whole.startswith(header):
                 raise BadRow("a reply that cannot follow the template's prompt (is thinking off?)")
 

@@ -18,6 +18,7 @@ CHATS = ["messages", "conversations", "conversation"]
 COMPLETIONS = ["completion", "output", "response"]
 SOLUTIONS = ["solution", "answer"]  # replies too, where a row has no other
 ANSWERS = ["answer", "reward_model.ground_truth", "ground_truth", "solution"]
+SCORES = ["scores", "rewards", "ratings"]
 SYSTEMS = ["system", "system_prompt"]
 HEADERS = [*PROMPTS, *COMPLETIONS, *SOLUTIONS, "chosen", "rejected"]  # show a table's header
 
@@ -47,6 +48,7 @@ class Record:
     text: str | None = None  # or, in its place, plain text to continue
     given: str | list[Row] = ""  # the prompt as reward functions get it
     reply: Row | None = None  # the message to imitate
+    is_unwanted: bool = False  # TRL's unpaired preferences label a bad reply false
     first_trained: int = 0  # SFT also imitates the prompt's assistant turns from this one on
     ranking: list[Row] = field(default_factory=list)  # replies to compare, best first
     scores: list[float] = field(default_factory=list)  # one for each of those
@@ -81,6 +83,9 @@ def parse(row: Row, options: Options) -> Record:
     except BadRow as fault:
         record.fault = fault
     _read_reply(record, options, has_dialogue=record.prompt is not opening)
+    if record.text is None and turns.is_dialogue(record.given):  # the space after "Assistant:"
+        for reply in filter(None, [record.reply, *record.ranking]):
+            reply["content"] = reply["content"].lstrip()
     _add_history_and_system(record, options)
 
     answers = [options.answer_column] if options.answer_column else ANSWERS
@@ -152,6 +157,8 @@ def _prompt_column(row: Row, options: Options) -> str:
     taken = [options.completion_column, options.answer_column]
     if _first(row, CHATS):  # beside a chat, these two are likely copies of it
         taken += ["text", "input"]
+    if row.get("input") and _first(row, [*COMPLETIONS, "chosen"]):  # or a copy of these two
+        taken += ["text"]
     names = [name for name in PROMPTS if row.get(name) is not None and name not in taken]
     for name in names:
         # Beside an empty prompt, "text" is more likely the whole example than a second prompt.
@@ -167,12 +174,19 @@ def _contexts(row: Row, name: str, options: Options) -> dict[str, str]:
     if name != "instruction" and options.prompt_column:
         return {}
     contexts = {}
+    if name == "instruction" and not options.prompt_column:  # it may be the same for every row
+        names = ["prompt", "question", "problem", "query"]
+        other = _first(row, [other for other in names if other not in options.named_columns])
+        task, question = str(row[name]).strip(), row.get(other)
+        if isinstance(question, str) and task not in question and question.strip() not in task:
+            contexts[other] = question
     for other in "input", "context":
         if is_blank(row.get(other)) or other == name or other in options.named_columns:
             continue
         passages = row[other] if isinstance(row[other], list) else [row[other]]
         text = "\n\n".join(map(str, passages))
         is_repeat = name != "instruction" and text in str(row[name])  # in a formatted prompt
+        is_repeat = is_repeat or text in contexts.values()
         if all(map(turns.is_text, passages)) and not is_repeat:
             contexts[other] = text
     return contexts
@@ -183,8 +197,8 @@ def _continue_prompt(record: Record, earlier: list[Row]) -> None:
     if not earlier:
         return
     opening = record.prompt if record.has_prompt() else []
-    after_system = opening and opening[-1]["role"] == "system"
-    if after_system or earlier[0]["role"] in ("assistant", "tool"):
+    awaits_user = opening and opening[-1]["role"] != "user" and opening[-1] not in earlier
+    if awaits_user or earlier[0]["role"] in ("assistant", "tool"):
         record.prompt = opening + earlier
     else:
         record.prompt = earlier
@@ -258,10 +272,14 @@ def _labels(scores: Any, count: int) -> list[float]:
 
 def _ranking_columns(row: Row) -> tuple[list[str], list[Any], Any]:
     """The names of a row's ranked replies, the replies, and their scores."""
+    if row.get("chosen") and row.get("rejected"):  # any list is what they were picked from
+        return ["chosen", "rejected"], [row["chosen"], row["rejected"]], [0, -1]
+
     responses = row.get("responses")
     if isinstance(responses, list) and responses:
-        if row.get("scores"):
-            return ["responses", "scores"], responses, row["scores"]
+        name = _first(row, SCORES)
+        if row.get(name):
+            return ["responses", name], responses, row[name]
         return ["responses"], responses, range(0, -len(responses), -1)
 
     rated = row.get("completions")  # UltraFeedback, before it was made into pairs
@@ -324,6 +342,9 @@ def _read_reply(record: Record, options: Options, has_dialogue: bool) -> None:
         return
     elif completion:
         _read_completion(record, completion)
+        if completion == "completion" and isinstance(record.row.get("label"), bool):
+            record.is_unwanted = not record.row["label"]
+            record.columns["reply"].append("label")
     elif is_pair and record.ranking:
         record.reply = record.ranking[0]
         record.columns["reply"] = ["chosen"]
@@ -356,6 +377,8 @@ def _read_chat(record: Record, options: Options, has_dialogue: bool) -> None:
     value = turns.from_json(record.row.get(name), f"a {name} column")
     if turns.is_dialogue(value):
         chat = turns.from_dialogue(value)
+    elif turns.is_exchanges(value):
+        chat = turns.from_history(value)
     elif isinstance(value, list) and value:
         chat = turns.as_messages(value, "assistant")
     else:

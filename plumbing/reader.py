@@ -7,11 +7,11 @@ import numpy as np
 from jinja2 import Undefined
 
 from common import Ids, Row
-from plumbing import files, held_out, layouts
+from plumbing import files, held_out, layouts, turns
 from plumbing.chat import Chat
 from plumbing.layouts import Record
 from plumbing.packed import Packed
-from plumbing.report import BadRow, Report, show_example
+from plumbing.report import BadRow, Report, Unsuitable, show_example
 from plumbing.tokenizer import Tokenizer
 
 Entry = tuple[list[Ids], Any]  # a row as it is kept: its lists of ids, and whatever else it needs
@@ -79,6 +79,8 @@ class Reader:
                     prompt_hash = held_out.hash_of(key)
                     if key:  # the split is chosen before any row is skipped
                         all_hashes.append(prompt_hash)
+                    if record.is_unwanted and "reply" in self.parts():
+                        raise Unsuitable("the label false")
                     entry = self.encode(record)
                     if self.released_split:
                         prompt_hash = held_out.hash_of(self.released_key(*entry))
@@ -140,6 +142,11 @@ class Reader:
                 self.report.note(
                     f"with the unknown role {turn['role']!r:.40}, which is only context"
                 )
+        last_turns = filter(None, [*record.prompt[-1:], record.reply, *record.ranking])
+        if any(turns.hides_turns(turn["content"]) for turn in last_turns):
+            self.report.note("with turns inside a string, which stay text. Give them as a list")
+        if record.prompt and record.prompt[-1]["role"] == "assistant":
+            self.report.note("whose prompt ends in an assistant's turn, which is not continued")
         if record.given in ("Total", "TOTAL", "total"):
             self.report.note("that may be a spreadsheet's total, and is read like any other row")
         return record

@@ -12,6 +12,8 @@ _ROLES = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
     "bot": "assistant",
     "model": "assistant",
     "developer": "system",
@@ -64,6 +66,8 @@ def _message(item: Any, default_role: str | None) -> Row:
     role = role.strip().lower()
     turn["role"] = _ROLES.get(role, role)
     turn["content"] = _content(turn.get("content"))
+    if turn.get("function_call"):  # OpenAI's older name
+        turn["tool_calls"] = [{"type": "function", "function": turn.pop("function_call")}]
     if not turn.get("tool_calls"):  # some templates take the key itself for a call
         turn.pop("tool_calls", None)
     if role in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
@@ -90,6 +94,8 @@ def _content(value: Any) -> str:
     for part in parts:
         if not isinstance(part, dict) or not isinstance(part.get("text"), str):
             raise BadRow("content that is not text", f"{part!r:.80} is not a message of text")
+        if part.get("type") in ("thinking", "reasoning"):
+            raise BadRow("reasoning as a part of the content, and not in reasoning_content")
         texts.append(part["text"])
     return "".join(texts)
 
@@ -104,12 +110,25 @@ def from_json(value: Any, what: str) -> Any:
         raise BadRow(f"{what} that is not JSON") from None
 
 
+def is_exchanges(value: Any) -> bool:
+    """Whether `value` is a chat as Capybara writes one, with an input and an output in turn."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and first.keys() >= {"input", "output"}
+
+
+def hides_turns(text: str) -> bool:
+    """Whether `text` is a list of messages as a CSV cell holds one, or goes on past one turn."""
+    return "\n\nHuman: " in text or bool(re.match(r"""\[\s*\{\s*["'](role|from|content)\b""", text))
+
+
 def from_history(history: list[Any]) -> list[Row]:
     """Alpaca's earlier exchanges, each a question and its answer."""
     if is_messages(history):
         return as_messages(history, "assistant")
     turns = []
     for exchange in history:
+        if is_exchanges([exchange]):
+            exchange = [exchange["input"], exchange["output"]]
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadRow("a history that is not a list of [question, answer]")
         turns += as_messages(exchange[0], "user") + as_messages(exchange[1], "assistant")

@@ -38,6 +38,9 @@ PROMPTS = [
     ({"prompt": "Q", "input": "Q"}, *SHORT),
     ({"question": "Q", "history": "free text", "tools": "a hammer"}, *SHORT),
     ({"instruction": "Q", "input": "I"}, "[u]Q\n\nI$[a]", "Q\n\nI"),
+    ({"instruction": "Q", "question": "I"}, "[u]Q\n\nI$[a]", "Q\n\nI"),
+    ({"instruction": "Q", "problem": "I", "input": "I"}, "[u]Q\n\nI$[a]", "Q\n\nI"),
+    ({"input": "Q", "text": "Q It is 6."}, *SHORT),
     ({"question": "Q", "context": "C"}, "[u]Q\n\nC$[a]", "Q\n\nC"),
     ({"question": "Q", "context": ["C", "D"]}, "[u]Q\n\nC\n\nD$[a]", "Q\n\nC\n\nD"),
     ({"question": "Q", "system": "S"}, "[s]S$[u]Q$[a]", "System: S\n\nUser: Q"),
@@ -53,6 +56,7 @@ PROMPTS = [
     ({"messages": TALK, "text": "A copy"}, *LONG),
     ({"conversations": TALK}, *LONG),
     ({"conversations": sharegpt(("human", "Hi"), ("gpt", "Yes"), ("Human", "Q"))}, *LONG),
+    ({"conversations": sharegpt(("human", "Hi"), ("bing", "Yes"), ("human", "Q"))}, *LONG),
 ]
 
 
@@ -66,7 +70,14 @@ def test_a_prompt_is_the_same_in_every_script(columns, seen, question, tmp_path)
 
 
 RATED = [{"response": "B", "overall_score": 2}, {"response": "A", "overall_score": 7.5}]
+CAPYBARA = [{"input": "Hi", "output": "Yes"}, {"input": "Q", "output": "A"}]
 RANKINGS = [
+    {"conversation": CAPYBARA, "chosen": [*TALK, bot("A")], "rejected": [*TALK, bot("B")]},
+    {"prompt": TALK[:2], "chosen": [TALK[2], bot("A")], "rejected": [TALK[2], bot("B")]},
+    {"prompt": TALK[:2], "chosen": [*TALK, bot("A")], "rejected": [*TALK, bot("B")]},
+    {"prompt": HH, "chosen": " A", "rejected": " B"},
+    {"prompt": TALK, "responses": ["B", "C", "A"], "chosen": "A", "rejected": "B"},
+    {"prompt": TALK, "responses": ["B", "A"], "rewards": [0, 1]},
     {"prompt": TALK, "chosen": "A", "rejected": "B"},
     {"prompt": TALK, "chosen": [bot("A")], "rejected": {"from": "gpt", "value": "B"}},
     {"chosen": [*TALK, bot("A")], "rejected": [*TALK, bot("B")]},
@@ -156,6 +167,48 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each_reply(
     ]
 
 
+def test_capybara_is_a_chat(tmp_path):
+    assert marked({"conversation": CAPYBARA}, tmp_path) == ["[u]Hi$[a]{Yes$}[u]Q$[a]{A$}"]
+
+
+def test_a_function_call_is_a_tool_call(tmp_path):
+    older, newer = (
+        read_one("lora", {"messages": [user("Q"), call]}, tmp_path, real("qwen2_5"))
+        for call in (bot(None, function_call=CALLS[0]["function"]), bot(None, tool_calls=CALLS))
+    )
+    assert older == newer
+
+
+def test_a_reply_is_not_mistaken_for_the_turn_before_it(tmp_path):
+    row = {"prompt": [user("Q"), bot("Earlier")], "completion": "A"}
+    with pytest.raises(common.UserError, match="rewrite the turn before it"):
+        read_one("lora", row, tmp_path, real("qwen3"))
+
+
+def test_a_completion_that_is_labelled_false_is_not_imitated(tmp_path):
+    row = {"prompt": "Q", "completion": "A", "answer": "6", "label": False}
+    for job in "lora", "sft":
+        assert read_one(job, row | {"label": True}, tmp_path, with_template())
+        with pytest.raises(common.UserError, match="skipped for the label false"):
+            read_one(job, row, tmp_path, with_template())
+    assert read_one("grpo", row, tmp_path, with_template())["answer"] == "6"
+    assert marked(row, tmp_path, completion_column="completion") == ["[u]Q$[a]{A$}"]
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"prompt": '[{"role": "user", "content": "Q"}]'} | REPLIES, "turns inside a string"),
+        ({"prompt": "Q", "chosen": str([bot("A")]), "rejected": "B"}, "turns inside a string"),
+        ({"chosen": f"{HH} A{HH} C", "rejected": f"{HH} B"}, "turns inside a string"),
+        ({"prompt": TALK[:2]} | REPLIES, "ends in an assistant's turn"),
+    ],
+)
+def test_a_doubtful_row_is_pointed_out(row, note, tmp_path, capsys):
+    read_one("dpo", row, tmp_path, with_template())
+    assert note in capsys.readouterr().out
+
+
 def test_a_chat_is_preferred_to_a_solution_and_a_completion_to_both(tmp_path):
     row = {"problem": "Q", "solution": "Terse", "messages": [user("Q"), bot("Full")]}
     assert marked(row, tmp_path) == ["[u]Q$[a]{Full$}"]
@@ -234,6 +287,7 @@ def test_parquet_gives_the_tokens_that_json_does(tmp_path):
     ("job", "row", "message"),
     [
         ("lora", {"messages": [user([{"type": "image"}]), bot("A")]}, "not a message of text"),
+        ("lora", {"prompt": "Q", "output": [{"type": "thinking", "text": "T"}]}, "reasoning as"),
         ("lora", {"messages": ["Q", "A"]}, "not a message"),
         ("lora", {"messages": [{"content": "Q"}, bot("A")]}, "no role"),
         ("lora", {"messages": "[{'role': 'user'}]"}, "messages column that is not JSON"),
