@@ -130,10 +130,9 @@ def _check_new(folder: Path, names: list[str], runs: list[Path]) -> None:
         require(not has_begun, f"{folder} already holds a run: --resume, or use another")
 
     for name in names:
-        if name not in record.get("files", []):
-            for path in folder / name, (folder / name).with_suffix(".tmp"):
-                message = f"the run would overwrite {path}: move it, or use another --output-dir"
-                require(not _holds_data(path), message)
+        is_free = name in record.get("files", []) or not _holds_data(folder / name)
+        message = f"the run would overwrite {folder / name}: move it, or use another --output-dir"
+        require(is_free, message)
 
 
 def _check(folder: Path, script: str, names: list[str], resume: bool) -> None:

@@ -17,7 +17,7 @@ from plumbing.messages import blame, require
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a place beside `path`. The file or folder written there then takes its place."""
-    draft = path.with_suffix(".tmp")
+    draft = path.with_name(f".{path.name}.tmp")  # a name that no file of the user's will have
     with blame(f"cannot write {path}"):
         _remove(draft)  # left by a kill
         path.parent.mkdir(parents=True, exist_ok=True)

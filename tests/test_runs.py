@@ -47,6 +47,14 @@ def only(*names):
     return pytest.mark.parametrize("script", names)
 
 
+def shorten_pretraining(script, monkeypatch):
+    module = importlib.import_module(script)
+    if script == "r1":
+        monkeypatch.setitem(module.TOY_PRETRAINING, "max_steps", 2)
+    elif hasattr(module, "TOY_STEPS"):
+        monkeypatch.setattr(module, "TOY_STEPS", 2)
+
+
 def assert_refused(script, settings, match):
     folder = Path(settings["output_dir"])
     before = contents(folder)
@@ -110,7 +118,7 @@ def test_a_damaged_checkpoint_is_refused(script, file, settings, folder):
         ("lora", "adapter/adapter_config.json", False),
         ("lora", "settings.json", False),
         ("lora", "run.json", False),
-        ("dpo", "model.tmp/notes.txt", False),
+        ("dpo", "model/notes.txt", False),
         ("dpo", "summary.json", False),
         ("grpo", "completions/1.jsonl", False),
         ("instructgpt", "sft/rows.jsonl", False),
@@ -135,8 +143,7 @@ def test_a_run_claims_every_name_that_it_writes(script, settings, folder):
 
 @scripts(among=[name for name in SCRIPTS if name not in ("scaling", "zero")])
 def test_a_demo_claims_every_name_that_it_writes(script, tmp_path, monkeypatch):
-    module = importlib.import_module(script)
-    monkeypatch.setattr(module, "TOY_STEPS", 2, raising=False)
+    shorten_pretraining(script, monkeypatch)
     short = {"stage": "zero"} if script == "r1" else {}
     launch_here(script, short | {"output_dir": tmp_path, "max_steps": 1, "eval_size": 2})
     claimed = json.loads((tmp_path / "run.json").read_text())["files"]
@@ -180,9 +187,9 @@ def test_a_checkpoint_reaches_the_disk_before_it_is_renamed(script, settings, fo
         os, "fsync", lambda file: flushed.append(os.readlink(f"/proc/self/fd/{file}"))
     )
     launch_here(script, settings)
-    draft = flushed.index(f"{folder}/checkpoint/state.tmp")
+    draft = flushed.index(f"{folder}/checkpoint/.state.pt.tmp")
     assert flushed[draft + 1] == f"{folder}/checkpoint"
-    assert f"{folder}/model.tmp/model.safetensors" in flushed
+    assert f"{folder}/.model.tmp/model.safetensors" in flushed
 
 
 @linux_only
@@ -208,6 +215,14 @@ def test_an_unwritable_folder_is_named_before_anything_loads(script, settings, t
     for place in places:
         with pytest.raises(SystemExit, match=f"cannot write to --output-dir {place}"):
             launch_here(script, settings | {"output_dir": place, "model": tmp_path})
+
+
+@only("lora")
+def test_a_run_that_was_killed_during_its_first_write_can_start_again(script, settings, folder):
+    folder.mkdir()
+    (folder / ".run.json.tmp").write_text('{"scr')
+    launch_here(script, settings)
+    assert len(metrics(folder)) == 6
 
 
 @only("lora")
@@ -246,7 +261,7 @@ def test_a_run_resumes_from_another_directory_and_after_a_move(
 
 @scripts("grpo", among=["grpo", "dpo", "lora", "instructgpt", "r1", "zero"])
 def test_a_demo_resumes_after_its_folder_is_renamed(script, tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module(script), "TOY_STEPS", 2, raising=False)
+    shorten_pretraining(script, monkeypatch)
     small = {"eval_size": 2, "batch_size": 2} | ({"stage": "zero"} if script == "r1" else {})
     launch_here(script, small | {"output_dir": tmp_path / "a", "max_steps": 1})
     (tmp_path / "a").rename(tmp_path / "b")
@@ -434,6 +449,15 @@ def test_a_finished_stage_keeps_its_optimizer_only_if_it_can_go_on(script, setti
     for stage in "sft", "rm", "ppo":
         saved[stage] = round(numbers_in(torch.load(folder / stage / "checkpoint/state.pt")) / size)
     assert saved == {"sft": 1, "rm": 1, "ppo": 6}
+
+
+@only("instructgpt")
+def test_finished_stages_come_back_exactly_as_they_ended(script, settings, folder, tmp_path):
+    launch_here(script, settings)
+    whole = shutil.copytree(folder, tmp_path / "whole")
+    shutil.rmtree(folder / "ppo")  # as if it had been stopped just before that stage
+    launch_here(script, resuming(folder))
+    assert_same_run(whole, folder)
 
 
 # ---- From Python -------------------------------------------------------------------------------

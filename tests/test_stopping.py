@@ -292,7 +292,9 @@ def survive(script, settings, ranks, trials, tmp_path):
     if script != "scaling":
         settings |= {"max_steps": 4, "save_steps": 3, "eval_steps": 2}
     if "dpo" in script:
-        settings |= {"sft_steps": 2, "fsdp": script == "tdpo"}
+        settings["sft_steps"] = 2
+    if script == "tdpo":
+        settings["fsdp"] = True
     whole = tmp_path / "whole"
     unbroken = tmp_path / "whole.txt"
     target = partial(launch_and_tell_phases, unbroken)

@@ -165,9 +165,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(script, settings, tmp_path):
     folder = settings["output_dir"]
     launch_here(script, settings | {"output_dir": tmp_path / "whole"})
     launch_here(script, settings | {"max_steps": 2})
-    drafts = ["settings.tmp", "checkpoint/state.tmp"]
+    drafts = [".settings.json.tmp", "checkpoint/.state.pt.tmp"]
     if script == "zero":
-        drafts.append("checkpoint/step-6/rank-0.tmp")
+        drafts.append("checkpoint/step-6/.rank-0.pt.tmp")
 
     for draft in reversed(drafts):
         (folder / draft).parent.mkdir(exist_ok=True)
