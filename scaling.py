@@ -337,9 +337,8 @@ class Sweep:
         """Train the jobs that the log does not hold yet, in rounds of one job per rank."""
         ranks = common.world_size()
         work = partial(self.train_mine, keep=jobs[-1])
-        for start in messages.progress(
-            range(len(self.out.history), len(jobs), ranks), "sweep", leave=True
-        ):
+        starts = range(len(self.out.history), len(jobs), ranks)
+        for start in messages.progress(starts, "sweep", leave=True):
             for point in common.share_out(work, jobs[start : start + ranks]):
                 self.out.log({"step": len(self.out.history) + 1} | point)
                 say("N {params:>11,}   D {tokens:>13,}   loss {loss:.4f}".format(**point))

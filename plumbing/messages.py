@@ -65,7 +65,8 @@ def _cell(value: float | str | None) -> str:
 
 def progress(items: Iterable[Any] | None, description: str, **settings: Any) -> tqdm:
     """`items`, with a progress bar. Unless it is to `leave`, the bar goes when it is full."""
-    return tqdm(items, description, disable=common.rank() > 0, **{"leave": False} | settings)
+    settings.setdefault("leave", False)
+    return tqdm(items, description, disable=common.rank() > 0, **settings)
 
 
 def say_samples(step: int, samples: Iterable[tuple[object, str]]) -> None:
