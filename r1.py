@@ -313,10 +313,9 @@ class Task:
     """Puts prompts to a model, and grades what it writes.
 
     A row has a "prompt", perhaps an "answer", and "is_general" if it needs no reasoning.
-    A sample is a row with more columns, so that a good one can serve as a row for SFT:
-
-        "completion": "<think>...", "ids": (prompt, reply), "length": 31,
-        "accuracy": 1, "bonus": 0, "format": 1, "consistency": 0.8, "rewards": {the raw scores}
+    A sample is a row with more columns, so that a good one can serve as a row for SFT. They are
+    its "completion" as text, the "ids" of its prompt and reply, its "length", the rewards that
+    `total_reward` adds up, and for the log, each function's raw score under "rewards".
     """
 
     config: Config

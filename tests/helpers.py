@@ -75,6 +75,25 @@ def assert_same_run(a, b, tolerance=0.0, ignore=()):
     torch.testing.assert_close(summary(a)["after"], summary(b)["after"], **close)
 
 
+def assert_same_update(a, b, settings):
+    """Two runs differ by under 1% of what training changed, and so do the gradients' norms."""
+    logs = []
+    for run in a, b:
+        records = metrics(run)
+        logs.append([{k: v for k, v in r.items() if not k.startswith("bytes/")} for r in records])
+    torch.testing.assert_close(*logs, rtol=1e-3, atol=2e-5)
+
+    def flat(tensors):
+        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+    ours = flat(weights(a))
+    # scaling.py starts from random weights that it does not save, and moves them far.
+    start = flat(load_file(f"{settings['model']}/model.safetensors")) if "model" in settings else 0
+    update = (ours - start).norm()
+    assert update > 0
+    assert (ours - flat(weights(b))).norm() < 0.01 * update
+
+
 def interrupt(monkeypatch, stage, step):
     """Make the run stop dead as it is about to log this step of this stage."""
     log = Run.log

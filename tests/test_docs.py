@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import tyro
-from helpers import ROOT, metrics, snippets, write_jsonl
+from helpers import ROOT, metrics, snippets, summary, write_jsonl
 
 import instructgpt
 from experiments import exercises, with_lora
@@ -18,8 +18,8 @@ from experiments import exercises, with_lora
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
 OTHERS_FLAGS = {"help", "no-build-isolation", "index-url", "logdir", "check"}
-OTHERS_FLAGS |= {"nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint"}  # torchrun's
-OTHERS_FLAGS |= {"nodes", "ntasks-per-node", "gpus-per-node", "time"}  # Slurm's
+OTHERS_FLAGS |= {"nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
+OTHERS_FLAGS |= {"nodes", "ntasks-per-node", "gpus-per-node", "time", "signal"}  # Slurm's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -43,7 +43,10 @@ def flags_of(name):
 def commands(path):
     """Each documented command of ours, as its module and the words that follow."""
     text = re.sub(r"\\+\n", " ", path.read_text("utf-8"))
-    launch = r"(?:torchrun|python)(?: --[\w-]+[ =]\S+)* (?:-m (experiments\.\w+)|(\w+)\.py)"
+    scripts = "|".join(source.stem for source in ROOT.glob("*.py"))
+    launch = (
+        rf"(?:torchrun|python)(?: --[\w-]+[ =]\S+)* (?:-m (experiments\.\w+|{scripts})\b|(\w+)\.py)"
+    )
     for experiment, script, rest in re.findall(rf"{launch}([^`#\n]*)", text):
         yield experiment or script, rest
 
@@ -77,7 +80,7 @@ def stand_ins(tmp_path_factory, r1_settings):
     files = "data eval_data sft_data rm_data ppo_data pretrain_data"
     return (
         dict.fromkeys(files.split(), data)
-        | dict.fromkeys(["model", "student", "tokenizer"], model)
+        | dict.fromkeys(["model", "student", "tokenizer", "reference"], model)
         | {key: r1_settings[key] for key in ("general_data", "general_reward")}
         | dict(reward=f"{folder}/my_reward.py:mentions", reward_model=f"{folder}/rm/model")
         | dict(table=write_jsonl(folder / "runs.jsonl", runs))
@@ -90,6 +93,7 @@ def test_documented_commands_run_at_a_small_size(name, rest, stand_ins, tmp_path
     config = tyro.cli(script.Config, args=shlex.split(rest.replace('"$@"', "")))
     small = dict(max_steps=1, batch_size=2, eval_size=1, max_completion_length=10, sft_steps=1)
     small |= dict(widths=(8,), tokens=("200",), check_factor=0, bootstrap=0, drop_highest=0)
+    small |= dict(reward_weights=None, reward_format="text")
     small |= dict(max_length=32, output_dir=str(tmp_path), resume=False)
     changes = {key: value for key, value in stand_ins.items() if getattr(config, key, None)}
     changes |= {key: value for key, value in small.items() if hasattr(config, key)}
@@ -98,6 +102,34 @@ def test_documented_commands_run_at_a_small_size(name, rest, stand_ins, tmp_path
         assert (tmp_path / "curves.png").exists()
     else:
         assert metrics(tmp_path) and (tmp_path / "model" / "model.safetensors").exists()
+
+
+def test_the_path_from_a_base_model_to_a_chat(tiny_bytes, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"instruction": f"Say {i}.", "output": "Yes."} for i in range(40)]
+    write_jsonl(tmp_path / "dolly.jsonl", rows)
+    dialogues = [f"\n\nHuman: Is {i} good?\n\nAssistant:" for i in range(40)]
+    pairs = [{"chosen": f"{start} Yes.", "rejected": f"{start} No."} for start in dialogues]
+    write_jsonl(tmp_path / "helpful.jsonl", pairs)
+
+    # A random model has to learn everything, so it is trained in full, for longer and faster.
+    small = {
+        "runs/sft": dict(model=tiny_bytes, lora_r=0, num_train_epochs=20, learning_rate=0.02),
+        "runs/dpo": dict(max_steps=6, batch_size=4),
+        "runs/check": {},
+    }
+    for name, rest in commands(ROOT / "docs" / "chat.md"):
+        if "." not in name:
+            config = tyro.cli(interface(name), args=shlex.split(rest))
+            importlib.import_module(name).train(replace(config, **small.pop(config.output_dir)))
+    assert not small
+    assert summary("runs/check")["after"] == pytest.approx(summary("runs/dpo")["after"])
+    assert summary("runs/check")["after"]["rewards/margins"] > 0
+
+    capsys.readouterr()
+    exec(snippets("chat.md")[0], {})
+    replies = re.findall("^Assistant: (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert replies == ["Yes.", "Yes."]  # and then it stopped
 
 
 def test_the_result_generates_in_a_pipeline(stand_ins, tmp_path, monkeypatch, capsys):

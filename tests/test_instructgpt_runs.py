@@ -4,7 +4,15 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from helpers import assert_same_run, interrupt, run_script, snippets, summary, write_jsonl
+from helpers import (
+    assert_same_run,
+    assert_same_update,
+    interrupt,
+    run_script,
+    snippets,
+    summary,
+    write_jsonl,
+)
 
 import common
 import instructgpt
@@ -52,7 +60,7 @@ def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_p
     changes = {"output_dir": tmp_path, "micro_batch_size": 1}
     done = run_script("instructgpt.py", settings | changes, ranks=2)
     assert done.returncode == 0, done.stderr
-    assert_same_run(tmp_path, whole, 2e-3)
+    assert_same_update(tmp_path, whole, settings)
 
 
 @pytest.mark.parametrize("stage", instructgpt.STAGES)

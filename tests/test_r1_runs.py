@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     assert_same_run,
+    assert_same_update,
     interrupt,
     metrics,
     run_script,
@@ -81,7 +82,7 @@ def test_each_stage_starts_where_it_should_and_no_test_prompt_is_trained_on(
 def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_path):
     done = run_script("r1.py", settings | {"output_dir": tmp_path, "micro_batch_size": 2}, ranks=2)
     assert done.returncode == 0, done.stderr
-    assert_same_run(tmp_path, whole, 2e-3)
+    assert_same_update(tmp_path, whole, settings)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import assert_same_run, metrics, weights
+from helpers import assert_same_run, assert_same_update, metrics
 from launching import (
     SCRIPTS,
     free_port,
@@ -21,7 +21,6 @@ from launching import (
     torchrun,
     wait_until,
 )
-from safetensors.torch import load_file
 
 import common
 
@@ -31,25 +30,6 @@ pytestmark = linux_only
 @pytest.fixture
 def settings(script, request):
     return short_run(script, request)
-
-
-def assert_same_update(a, b, settings):
-    """Two runs differ by under 1% of what training changed, and so do the gradients' norms."""
-    logs = []
-    for run in a, b:
-        records = metrics(run)
-        logs.append([{k: v for k, v in r.items() if not k.startswith("bytes/")} for r in records])
-    torch.testing.assert_close(*logs, rtol=1e-3, atol=2e-5)
-
-    def flat(tensors):
-        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
-
-    ours = flat(weights(a))
-    # scaling.py starts from random weights that it does not save, and moves them far.
-    start = flat(load_file(f"{settings['model']}/model.safetensors")) if "model" in settings else 0
-    update = (ours - start).norm()
-    assert update > 0
-    assert (ours - flat(weights(b))).norm() < 0.01 * update
 
 
 @scripts("zero", "lora", "instructgpt", "grpo", "dpo")

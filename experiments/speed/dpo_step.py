@@ -3,7 +3,6 @@
 It is in the first epoch, so the reference's work counts.
 """
 
-
 import common
 import dpo
 import tdpo as tdpo_script
