@@ -1,6 +1,6 @@
 """Do the exercises of the papers' pages: edit a copy of a script, run it, and compare.
 
-    python -m experiments.overview            # makes the no-argument runs that these start from
+    python -m experiments.overview            # makes the demos that these start from
     python -m experiments.exercises --scripts grpo dpo
 
 Each edit is run beside the unedited script, with the same flags.
@@ -28,7 +28,7 @@ class Exercise(NamedTuple):
     flags: str = ""  # on top of the script's FLAGS
 
 
-FLAGS = {  # RUN is the script's no-argument run
+FLAGS = {  # RUN is the script's demo
     "grpo": "--model RUN/base --data RUN/toy.jsonl --max-steps 30",
     "dpo": "--model RUN/base --data RUN/toy.jsonl --max-steps 200",
     "tdpo": "--model RUN/base --data RUN/toy.jsonl --max-steps 200",

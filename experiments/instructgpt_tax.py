@@ -29,7 +29,7 @@ from plumbing.runs import Run
 
 @cache
 def open_run(run: Path) -> tuple[Config, Models, Row, Row]:
-    """A no-argument run's settings, SFT and reward models, rows, and held-out rows."""
+    """The demo's settings, SFT and reward models, rows, and held-out rows."""
     config = Config(**files.read_json(run / "settings.json"))
     sft, tokenizer = pretrained.load(f"{run}/sft/model")
     reward, _ = instructgpt.load_reward_model(f"{run}/rm/model")

@@ -1,4 +1,4 @@
-"""Make every script's no-argument run, and draw the README's figure of their eight results.
+"""Make every script's demo, and draw the README's figure of their eight results.
 
     python -m experiments.overview --seeds 0 1 2
 

@@ -1,4 +1,4 @@
-"""Three of DeepSeek-R1's comparisons, from a no-argument run of r1.py.
+"""Three of DeepSeek-R1's comparisons, from the demo of r1.py.
 
     torchrun r1.py --output-dir runs/first
     python -m experiments.r1_ablations runs/first

@@ -44,9 +44,8 @@ def commands(path):
     """Each documented command of ours, as its module and the words that follow."""
     text = re.sub(r"\\+\n", " ", path.read_text("utf-8"))
     scripts = "|".join(source.stem for source in ROOT.glob("*.py"))
-    launch = (
-        rf"(?:torchrun|python)(?: --[\w-]+[ =]\S+)* (?:-m (experiments\.\w+|{scripts})\b|(\w+)\.py)"
-    )
+    module = rf"-m (experiments\.\w+|{scripts})\b"
+    launch = rf"(?:torchrun|python)(?: --[\w-]+[ =]\S+)* (?:{module}|(\w+)\.py)"
     for experiment, script, rest in re.findall(rf"{launch}([^`#\n]*)", text):
         yield experiment or script, rest
 
@@ -91,7 +90,8 @@ def stand_ins(tmp_path_factory, r1_settings):
 def test_documented_commands_run_at_a_small_size(name, rest, stand_ins, tmp_path):
     script = importlib.import_module(name)
     config = tyro.cli(script.Config, args=shlex.split(rest.replace('"$@"', "")))
-    small = dict(max_steps=1, batch_size=2, eval_size=1, max_completion_length=10, sft_steps=1)
+    small = dict(max_steps=1, batch_size=2, eval_size=1, max_completion_length=10)
+    small |= dict(sft_steps=0 if getattr(config, "reference", None) else 1)
     small |= dict(widths=(8,), tokens=("200",), check_factor=0, bootstrap=0, drop_highest=0)
     small |= dict(reward_weights=None, reward_format="text")
     small |= dict(max_length=32, output_dir=str(tmp_path), resume=False)
