@@ -1,4 +1,4 @@
-"""Do the exercises of the papers' pages: edit a copy of a script, run it, and compare.
+"""Do the walkthroughs' exercises: edit a copy of a script, run it, and compare.
 
     python -m experiments.overview            # makes the demos that these start from
     python -m experiments.exercises --scripts grpo dpo

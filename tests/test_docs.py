@@ -15,7 +15,7 @@ from helpers import ROOT, metrics, snippets, summary, write_jsonl
 import instructgpt
 from experiments import exercises, with_lora
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
 OTHERS_FLAGS = {"help", "no-build-isolation", "index-url", "logdir", "check"}
 OTHERS_FLAGS |= {"nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
@@ -141,7 +141,7 @@ def test_the_result_generates_in_a_pipeline(stand_ins, tmp_path, monkeypatch, ca
 
 @pytest.mark.parametrize("script", exercises.EXERCISES)
 def test_the_exercises_are_the_ones_that_were_run(script):
-    page = (ROOT / "docs" / f"{script}.md").read_text("utf-8")
+    page = (ROOT / "docs" / "walkthroughs" / f"{script}.md").read_text("utf-8")
     for edits, flags in exercises.EXERCISES[script].values():
         compile(exercises.edited(script, edits), script, "exec")
         assert all(f"`{old}`" in page and f"`{new}`" in page for old, new in edits.items())
