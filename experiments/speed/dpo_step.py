@@ -3,7 +3,6 @@
 It is in the first epoch, so the reference's work counts.
 """
 
-import common
 import dpo
 import tdpo as tdpo_script
 from common import Row
@@ -13,8 +12,9 @@ from experiments.speed.timing import Turn
 from plumbing import pretrained
 from plumbing.data import read_pairs
 
-USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=256, steps=3)
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=256)
 USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=1)  # its 2 is no faster
+USUAL_ON_GPU = dict(rows=32, micro_batch_size=4, tokens=512)
 
 
 def objective(work: Work) -> Row:
@@ -24,22 +24,25 @@ def objective(work: Work) -> Row:
 def ours(work: Work, folder: str, turn: Turn) -> None:
     shared.end_turns_on_log(turn, "loss", "grad_norm")
     settings = work.our_settings() | objective(work)
-    dpo.train(dpo.Config(work.model, work.data, output_dir=folder, **settings))
+    config = dpo.Config(work.model, work.data, output_dir=folder, **settings)
+    dpo.train(shared.holding_nothing_out(config))
 
 
 def tdpo(work: Work, folder: str, turn: Turn) -> None:
     shared.end_turns_on_log(turn)  # its loss is another
     settings = work.our_settings() | objective(work)
-    tdpo_script.train(tdpo_script.Config(work.model, work.data, output_dir=folder, **settings))
+    config = tdpo_script.Config(work.model, work.data, output_dir=folder, **settings)
+    tdpo_script.train(shared.holding_nothing_out(config))
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
     import datasets
     import trl
 
-    tokenizer = pretrained.load(work.model)[1]
-    pairs, _ = read_pairs(dpo.Config(data=work.data, max_length=work.tokens), tokenizer, dpo.Pair)
-    pairs = common.batch_at(pairs, 1, (work.steps + 1) * work.rows, seed=0)  # in our order
+    tokenizer = pretrained.load_tokenizer(work.model)
+    settings = dpo.Config(work.model, work.data, max_length=work.tokens, **work.our_settings())
+    pairs, _ = read_pairs(shared.holding_nothing_out(settings), tokenizer, dpo.Pair)
+    pairs = shared.in_our_order(pairs, work)
     columns = "prompt", "chosen", "rejected"
     rows = [{key: tokenizer.decode(getattr(pair, key)) for key in columns} for pair in pairs]
     config = trl.DPOConfig(

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import common
 import grpo
 from common import Ids, Row
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 from plumbing import files
-from plumbing.data import hold_out
 
-USUAL = dict(model="HuggingFaceTB/SmolLM2-135M-Instruct", rows=2, group=8, tokens=64, steps=3)
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M-Instruct", rows=2, group=8, tokens=64)
 USUAL |= dict(micro_batch_size=4, peer_micro_batch_size=2)  # its 4 and 8 are no faster
+USUAL_ON_GPU = dict(rows=16, micro_batch_size=16, tokens=128)
 
 
 def reward(completion_ids: list[Ids], **_: Any) -> list[float]:
@@ -26,20 +25,20 @@ def objective(work: Work) -> Row:
 
 
 def ours(work: Work, folder: str, turn: Turn) -> None:
-    shared.replay_ours(work)
+    shared.replay_ours(work, turn)
     shared.end_turns_on_log(turn, "loss", "kl", "grad_norm")
     settings: Row = work.our_settings() | objective(work) | {"reward": f"{__file__}:reward"}
-    grpo.train(grpo.Config(work.model, work.data, output_dir=folder, **settings))
+    config = grpo.Config(work.model, work.data, output_dir=folder, **settings)
+    grpo.train(shared.holding_nothing_out(config))
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
     import datasets
     import trl
 
-    shared.replay_peer(work)
-    rows, _ = hold_out([{"prompt": r["question"]} for r in files.read_rows(work.data, [])])
-    rows = common.batch_at(rows, 1, (work.steps + 1) * work.rows, seed=0)  # in our order
-    chats = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    shared.replay_peer(work, turn)
+    rows = shared.in_our_order(files.read_rows(work.data, []), work)
+    chats = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
     config = trl.GRPOConfig(
         folder,
         num_train_epochs=1,
@@ -51,7 +50,10 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     )
     callback = shared.trl_callback(turn, loss="loss", kl="kl", grad_norm="grad_norm")
     data = datasets.Dataset.from_list(chats)
-    trl.GRPOTrainer(work.model, reward, config, data, callbacks=[callback]).train()
+    trainer = trl.GRPOTrainer(work.model, reward, config, data, callbacks=[callback])
+    # transformers gives the padding token's embedding no gradient, but a chat's prompt has it too.
+    trainer.model.get_input_embeddings().padding_idx = None
+    trainer.train()
 
 
 SIDES = {"ours": ours, "peer": peer}

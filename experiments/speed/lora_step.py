@@ -1,6 +1,6 @@
-"""A LoRA step on GPT-2 here and in TRL with PEFT, for `experiments.speed`.
+"""A LoRA step here and in TRL with PEFT, for `experiments.speed`.
 
-Both start from one adapter in PEFT's form, which treats q, k and v as a single matrix.
+Both start from one adapter in PEFT's form, which treats GPT-2's q, k and v as a single matrix.
 """
 
 from pathlib import Path
@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-import common
 import lora
 from experiments.speed import shared
 from experiments.speed.shared import Work
@@ -16,34 +15,62 @@ from experiments.speed.timing import Turn
 from plumbing import files, pretrained
 from plumbing.data import read_demonstrations
 
-USUAL = dict(model="openai-community/gpt2", rows=8, tokens=1024, steps=7)
+USUAL = dict(model="openai-community/gpt2", rows=8, tokens=1024)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=2)  # its 8 is slower
-RANK, LEARNING_RATE = 4, 2e-4
+USUAL_ON_GPU = dict(rows=32, micro_batch_size=8, tokens=512)
+RANK = 4
+LEARNING_RATE = 2e-4
 
 
 def write_adapter(work: Work, folder: Path) -> str:
-    shape = pretrained.parse_config(
-        files.read_json(pretrained.model_file(work.model, "config.json"))
-    )
+    file = pretrained.model_file(work.model, "config.json")
+    shape = pretrained.parse_config(files.read_json(file))
+    width = shape.hidden_size
+    if shape.gpt2:
+        attention = "transformer.h.{}.attn"
+        outputs = {"c_attn": 3 * width}
+    else:
+        attention = "model.layers.{}.self_attn"
+        outputs = {
+            "q_proj": shape.num_attention_heads * shape.head_dim,
+            "v_proj": shape.num_key_value_heads * shape.head_dim,
+        }
+
     torch.manual_seed(0)
-    weights, width = {}, shape.hidden_size
+    weights = {}
     for layer in range(shape.num_hidden_layers):
-        name = f"base_model.model.transformer.h.{layer}.attn.c_attn"
-        weights[f"{name}.lora_A.weight"] = torch.randn(RANK, width) / width**0.5
-        weights[f"{name}.lora_B.weight"] = torch.zeros(3 * width, RANK)
+        for target, size in outputs.items():
+            name = f"base_model.model.{attention.format(layer)}.{target}"
+            weights[f"{name}.lora_A.weight"] = torch.randn(RANK, width) / width**0.5
+            weights[f"{name}.lora_B.weight"] = torch.zeros(size, RANK)
     folder.mkdir(parents=True)
     save_file(weights, folder / "adapter_model.safetensors")
-    settings = dict(peft_type="LORA", task_type="CAUSAL_LM", r=RANK, lora_alpha=32)
-    settings |= dict(target_modules=["c_attn"], fan_in_fan_out=True)
+
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": RANK,
+        "lora_alpha": 32,
+        "target_modules": list(outputs),
+        "fan_in_fan_out": shape.gpt2,
+    }
     files.write_json(folder / "adapter_config.json", settings)
     return str(folder)
 
 
 def our_config(work: Work, folder: str) -> lora.Config:
-    config = lora.Config(work.model, work.data, None, "mr", "ref", **work.our_settings())
-    config.learning_rate, config.max_length, config.output_dir = LEARNING_RATE, work.tokens, folder
-    config.adapter = write_adapter(work, Path(folder, "start"))
-    return config
+    config = lora.Config(
+        work.model,
+        work.data,
+        prompt_column="mr",
+        completion_column="ref",
+        adapter=write_adapter(work, Path(folder, "start")),
+        learning_rate=LEARNING_RATE,
+        max_length=work.tokens,
+        output_dir=folder,
+        **work.our_settings(),
+    )
+    return shared.holding_nothing_out(config)
 
 
 def ours(work: Work, folder: str, turn: Turn) -> None:
@@ -59,7 +86,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
 
     settings = our_config(work, folder)
     examples, _ = read_demonstrations(settings, pretrained.load_tokenizer(work.model), lora.Span)
-    spans = [row[0] for row in common.batch_at(examples, 1, (work.steps + 1) * work.rows, seed=0)]
+    spans = [row[0] for row in shared.in_our_order(examples, work)]
     ids = [span.prompt + span.rest for span in spans]
     masks = [[0] * len(span.prompt) + [1] * len(span.rest) for span in spans]
     config = trl.SFTConfig(
@@ -70,8 +97,10 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
         train_sampling_strategy="sequential",
         **work.trl_settings(work.rows),
     )
-    no_dropout = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **no_dropout)
+    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
+    for module in base.modules():
+        if isinstance(module, torch.nn.Dropout):  # GPT-2 has it, and our transformer does not
+            module.p = 0.0
     trl.SFTTrainer(
         peft.PeftModel.from_pretrained(base, settings.adapter, is_trainable=True),
         args=config,

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-import common
 import grpo
 import instructgpt
 from common import Ids
@@ -19,28 +18,38 @@ from plumbing import devices, files, pretrained
 from plumbing.messages import require
 from plumbing.tokenizer import Tokenizer
 
-USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48, steps=3)
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
-BETA, LEARNING_RATE = 0.02, 1e-6
+USUAL_ON_GPU = dict(rows=32, micro_batch_size=4, tokens=128)
+BETA = 0.02
+LEARNING_RATE = 1e-6
 
 
 def read_prompts(work: Work, tokenizer: Tokenizer) -> list[Ids]:
-    rows = common.batch_at(files.read_rows(work.data, []), 1, (work.steps + 1) * work.rows, 0)
+    rows = shared.in_our_order(files.read_rows(work.data, []), work)
     return [tokenizer.encode_prompt(row["question"]) for row in rows]
 
 
 def ours(work: Work, _: str, turn: Turn) -> None:
-    shared.replay_ours(work)
-    config = instructgpt.Config(beta=BETA, num_mini_batches=1, **work.our_settings())
-    config.max_completion_length, config.missing_eos_penalty = work.tokens, 0
+    shared.replay_ours(work, turn)
+    config = instructgpt.Config(
+        beta=BETA,
+        num_mini_batches=1,
+        max_completion_length=work.tokens,
+        missing_eos_penalty=0,
+        **work.our_settings(),
+    )
     policy, tokenizer = pretrained.load(work.model)
     devices.place(policy, torch.device(work.device), config)
-    reward, value = (instructgpt.RewardModel(copy.deepcopy(policy)) for _ in range(2))
+    reward = instructgpt.RewardModel(copy.deepcopy(policy))
+    value = instructgpt.RewardModel(copy.deepcopy(policy))
     models = instructgpt.Models(tokenizer, policy, reward, copy.deepcopy(policy), value)
     optimizers: list = [grpo.make_optimizer(model, LEARNING_RATE) for model in (policy, value)]
     rows = [instructgpt.Example(prompt, [], []) for prompt in read_prompts(work, tokenizer)]
+
     for step in range(work.steps + 1):
-        episodes = instructgpt.rollout(models, rows[step * work.rows :][: work.rows], step, config)
+        batch = rows[step * work.rows : (step + 1) * work.rows]
+        episodes = instructgpt.rollout(models, batch, step, config)
         record = instructgpt.ppo_step(models, optimizers, episodes, [], config)
         turn(reward=record["reward"], value_loss=record["value_loss"])
 
@@ -56,11 +65,14 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
 
     require(trl.__version__ < "1", "this peer is TRL 0.24: see docs/speed.md")
     body, tokenizer = pretrained.load(work.model)
-    prompts, head = read_prompts(work, tokenizer), instructgpt.RewardModel(body).head.weight
+    prompts = read_prompts(work, tokenizer)
+    head = instructgpt.RewardModel(body).head.weight
     del body
-    shared.replay_peer(work)
-    reward, value = (load("SequenceClassification", num_labels=1) for _ in range(2))
-    reward.score.weight.data, value.score.weight.data = head.data, head.data.clone()
+    shared.replay_peer(work, turn)
+    reward = load("SequenceClassification", num_labels=1)
+    value = load("SequenceClassification", num_labels=1)
+    reward.score.weight.data = head.data
+    value.score.weight.data = head.data.clone()
     padder = transformers.AutoTokenizer.from_pretrained(work.model, padding_side="left")
     padder.pad_token = padder.eos_token
     config = trl.PPOConfig(
@@ -76,7 +88,10 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     )
 
     def end_turn(**figures: float) -> None:
-        turn(**figures if trainer.state.global_step == 1 else {})
+        if turn.is_warm_up:
+            turn(**figures)
+        else:
+            turn()
 
     callback = shared.trl_callback(end_turn, reward="objective/scores", value_loss="loss/value_avg")
     data = datasets.Dataset.from_dict({"input_ids": prompts})

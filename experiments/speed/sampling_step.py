@@ -14,7 +14,8 @@ from experiments.speed.timing import Turn
 from plumbing import files, pretrained
 from plumbing.tokenizer import Tokenizer
 
-USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256, steps=3)
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256)
+USUAL_ON_GPU = dict(rows=16)
 
 
 def batches(work: Work, tokenizer: Tokenizer) -> list[list[Ids]]:
@@ -24,32 +25,45 @@ def batches(work: Work, tokenizer: Tokenizer) -> list[list[Ids]]:
 
 
 def fingerprint(work: Work, replies: list[Ids]) -> dict[str, float]:
-    """In bf16, rounding soon tips a greedy choice."""
-    return {"greedy_text": zlib.crc32(str(replies).encode())} if work.dtype == "float32" else {}
+    if work.dtype != "float32":  # rounding soon tips a greedy choice
+        return {}
+    return {"greedy_text": zlib.crc32(str(replies).encode())}
 
 
 def ours(work: Work, _: str, turn: Turn) -> None:
     model, tokenizer = pretrained.load(work.model)
-    model.to(work.device).mixed_precision = work.dtype == "bfloat16"
+    model.to(work.device)
+    model.mixed_precision = work.dtype == "bfloat16"
     first, *rest = batches(work, tokenizer)
-    turn(**fingerprint(work, common.generate(model, first, range(work.rows), [], 16, 0)))
+    seeds = range(work.rows)
+    greedy = common.generate(model, first, seeds, [], 16, 0)
+    turn(**fingerprint(work, greedy))
     for prompts in rest:
-        common.generate(model, prompts, range(work.rows), [], work.tokens, 1.0, work.group)
+        replies = common.generate(model, prompts, seeds, [], work.tokens, 1.0, work.group)
+        turn.tokens = sum(len(reply) for reply in replies)
         turn()
 
 
 def peer(work: Work, _: str, turn: Turn) -> None:
     import transformers
 
-    first, *rest = batches(work, pretrained.load(work.model)[1])
+    first, *rest = batches(work, pretrained.load_tokenizer(work.model))
     model = transformers.AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype)
-    model.to(work.device).generation_config.eos_token_id = None
+    model.to(work.device)
+    model.generation_config.eos_token_id = None
 
     def generate(prompts: list[Ids], tokens: int, **settings: object) -> list[Ids]:
-        ids = common.pad([prompt[::-1] for prompt in prompts], -1).flip(1).to(work.device)
-        inputs = dict(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), pad_token_id=0)
+        backwards = [prompt[::-1] for prompt in prompts]
+        ids = common.pad(backwards, -1).flip(1).to(work.device)  # padded on the left
         with torch.inference_mode():
-            return model.generate(**inputs, max_new_tokens=tokens, **settings)[:, -tokens:].tolist()
+            written = model.generate(
+                input_ids=ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                pad_token_id=0,
+                max_new_tokens=tokens,
+                **settings,
+            )
+        return written[:, -tokens:].tolist()
 
     turn(**fingerprint(work, generate(first, 16, do_sample=False)))
     for prompts in rest:

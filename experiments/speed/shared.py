@@ -1,8 +1,9 @@
 """What the sides of `experiments.speed` share: the work's description, and ways to equalise it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -13,7 +14,6 @@ import tyro
 import common
 from common import Ids, Row
 from experiments.speed.timing import Turn
-from plumbing import files, pretrained
 from plumbing.runs import Run
 
 
@@ -21,11 +21,11 @@ from plumbing.runs import Run
 class Work:
     """Whatever is left at None is as in the work's USUAL."""
 
-    name: tyro.conf.Positional[Literal["grpo", "dpo", "lora", "ppo", "sampling", "zero"]]
+    name: tyro.conf.Positional[Literal["grpo", "dpo", "lora", "ppo", "sampling", "zero", "all"]]
     data: str = ""  # GSM8K; for dpo hh-rlhf, for lora E2E, and for zero none
     sides: tuple[str, ...] | None = None  # times are compared with the first one's
     model: str | None = None
-    rows: int | None = None  # prompts, pairs or examples a step
+    rows: int | None = None  # prompts, pairs or examples per step
     group: int | None = None  # samples of each prompt
     tokens: int | None = None  # of a sample; for dpo and lora, the most of a whole row
     micro_batch_size: int | None = None
@@ -33,14 +33,24 @@ class Work:
     ranks: int = 2  # for zero, where `rows` are a rank's
     width: int = 512  # of zero's model
     layers: int = 8  # likewise
-    steps: int | None = None  # timed, after one to warm up
+    steps: int | None = None  # timed, after one to warm up; usually 5
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"
     output: Path | None = None  # a JSON file for every step's figures
+    release: str = "ec2dcc3"  # the commit that the side `release` runs
+    shape: str | None = None  # of a random model: tiny, qwen2.5-1.5b and so on, or a config.json
+    peak_tflops: float | None = None  # the device's, for MFU; None measures a large product
+    trim_memory: bool = False  # free memory between turns, if the sides do not fit together
 
     def our_settings(self) -> Row:
-        sizes = dict(batch_size=self.rows, micro_batch_size=self.micro_batch_size, eval_size=0)
-        return sizes | dict(max_steps=self.steps + 1, device=self.device, dtype=self.dtype)
+        return {
+            "batch_size": self.rows,
+            "micro_batch_size": self.micro_batch_size,
+            "max_steps": self.steps + 1,
+            "device": self.device,
+            "dtype": self.dtype,
+            "eval_size": 0,
+        }
 
     def trl_settings(self, rows: int) -> Row:
         """Its fastest settings, with our optimizer's."""
@@ -57,6 +67,16 @@ class Work:
             "report_to": "none",
             "disable_tqdm": True,
         }
+
+
+def holding_nothing_out(config: Any) -> Any:
+    """Commits differ in which rows they hold out. With --eval-data, all train on every row."""
+    return replace(config, eval_data=config.data)
+
+
+def in_our_order(rows: Sequence[Any], work: Work) -> list[Any]:
+    """The batches that our scripts draw from `rows`, one after another."""
+    return common.batch_at(rows, 1, (work.steps + 1) * work.rows, seed=0)
 
 
 def end_turns_on_log(turn: Turn, *keys: str) -> None:
@@ -82,34 +102,45 @@ def trl_callback(turn: Callable[..., None], **their_keys: str) -> Any:
 # Two samplers draw different tokens, and then their losses could not be compared. So each side
 # does all the work of sampling, and is handed the same replies in place of its draws.
 
+WARM_UP_TOKENS = 8  # of a reply in the first turn, which is not timed
 
-def fixed_replies(vocab_size: int, tokens: int) -> Iterator[Ids]:
+
+def reply_length(work: Work, turn: Turn) -> int:
+    return min(work.tokens, WARM_UP_TOKENS) if turn.is_warm_up else work.tokens
+
+
+def fixed_replies(rng: np.random.Generator, vocab_size: int, count: int, length: int) -> list[Ids]:
     """Random ids from the middle of the vocabulary, where no reply ends."""
+    low = vocab_size // 3
+    high = vocab_size // 2
+    return [rng.integers(low, high, length).tolist() for _ in range(count)]
+
+
+def replay_ours(work: Work, turn: Turn, module: ModuleType = common) -> None:
+    """`module` is today's `common`, or a release's."""
+    generate = module.generate
     rng = np.random.default_rng(0)
-    while True:
-        yield rng.integers(vocab_size // 4, vocab_size // 2, tokens).tolist()
+
+    def replay(model: Any, prompts: list, seeds: list, _: Ids, __: int, *args: Any) -> list[Ids]:
+        length = reply_length(work, turn)
+        drawn = generate(model, prompts, seeds, [], length, *args)  # with no token to stop at
+        return fixed_replies(rng, model.config.vocab_size, len(drawn), length)
+
+    patch.object(module, "generate", replay).start()
 
 
-def replay_ours(work: Work) -> None:
-    generate = common.generate
-    vocab_size = files.read_json(pretrained.model_file(work.model, "config.json"))["vocab_size"]
-    replies = fixed_replies(vocab_size, work.tokens)
-
-    def replay(model: Any, prompts: list, seeds: list, _: Ids, *args: Any) -> list[Ids]:
-        return [next(replies) for _ in generate(model, prompts, seeds, [], *args)]
-
-    patch.object(common, "generate", replay).start()
-
-
-def replay_peer(work: Work) -> None:
+def replay_peer(work: Work, turn: Turn) -> None:
     import transformers
 
-    generate, multinomial = transformers.GenerationMixin.generate, torch.multinomial
-    vocab_size = transformers.AutoConfig.from_pretrained(work.model).vocab_size
-    replies = fixed_replies(vocab_size, work.tokens)
+    generate = transformers.GenerationMixin.generate
+    multinomial = torch.multinomial
+    rng = np.random.default_rng(0)
 
     def replay(model: Any, input_ids: torch.Tensor, **settings: Any) -> Any:
-        columns = iter(torch.tensor([next(replies) for _ in input_ids]).T[:, :, None])
+        length = reply_length(work, turn)
+        settings["generation_config"].max_new_tokens = length
+        replies = fixed_replies(rng, model.config.vocab_size, len(input_ids), length)
+        columns = iter(torch.tensor(replies).T[:, :, None])
 
         def draw(*args: Any, **kwargs: Any) -> torch.Tensor:
             return multinomial(*args, **kwargs).copy_(next(columns))

@@ -1,27 +1,29 @@
-"""Run one side of a comparison: ours, a peer, or ours with tricks taken out."""
+"""Run one side of a comparison: ours, a release, a peer, or ours with tricks taken out."""
 
 import importlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 import common
-import lora
 from common import Ids, Transformer
-from experiments.speed import timing
+from experiments.speed import counting, release, timing
 from experiments.speed.shared import Work
+
+RELEASE_CODE = "release-code"  # where in the scratch folder the commit is unpacked
 
 
 def padded_states(model: Transformer, prompts: Sequence[Ids], tails: Sequence[Ids]) -> Tensor:
     """`common.completion_states` with no packing: each row has its own prompt, and padding."""
-    rows = list(zip(prompts, tails, strict=True))
-    states = model(common.pad([prompt + tail for prompt, tail in rows], 0).to(model.device))
-    kept = [states[i, len(p) - 1 : len(p) + len(tail)] for i, (p, tail) in enumerate(rows)]
+    rows = [prompt + tail for prompt, tail in zip(prompts, tails, strict=True)]
+    states = model(common.pad(rows, 0).to(model.device))
+    kept = []
+    for i, prompt in enumerate(prompts):
+        kept.append(states[i, len(prompt) - 1 : len(rows[i])])
     return nn.utils.rnn.pad_sequence(kept, batch_first=True)
 
 
@@ -45,41 +47,38 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "no-packing": {"completion_states": padded_states},
     "no-sharing": {"generate": generate_apart},
 }
-WITHOUT["plain"] = {name: f for changes in WITHOUT.values() for name, f in changes.items()}
-
-
-def count_products(turn: timing.Turn) -> None:
-    """Add up the linear layers' FLOPs, forward and backward. Recomputing is not counted."""
-
-    def counted(forward: Any) -> Any:
-        def count(layer: nn.Linear, x: Tensor) -> Tensor:
-            gradients = (x.requires_grad + layer.weight.requires_grad) * torch.is_grad_enabled()
-            if not tracker.is_bw:
-                turn.flops += (1 + gradients) * 2 * x.numel() * len(layer.weight)
-            return forward(layer, x)
-
-        return count
-
-    tracker = ModuleTracker()
-    for kind in common.Linear, lora.LoRALinear:
-        patch.object(kind, "forward", counted(kind.forward)).start()
+WITHOUT["plain"] = WITHOUT["no-swap"] | WITHOUT["no-packing"] | WITHOUT["no-sharing"]
 
 
 def module_of(work: Work) -> Any:
     return importlib.import_module(f"experiments.speed.{work.name}_step")
 
 
-def known(work: Work) -> dict[str, Any]:
-    own = module_of(work).SIDES
-    return own | dict.fromkeys(WITHOUT, own["ours"]) if "ours" in own else own
+def known(work: Work) -> list[str]:
+    own = list(module_of(work).SIDES)
+    if "ours" not in own:
+        return own
+    return [*own, "release", *WITHOUT]
 
 
-def run(name: str, work: Work, scratch: str, turn: timing.Turn) -> None:
+def kinds_in(work: Work) -> set[str]:
+    """The work's sides, without their micro-batch sizes."""
+    return {name.partition("@")[0] for name in work.sides}
+
+
+def run(name: str, work: Work, scratch: Path, turn: timing.Turn) -> None:
     side, _, size = name.partition("@")
     if size:
         work = replace(work, micro_batch_size=int(size), peer_micro_batch_size=int(size))
-    for key, replacement in WITHOUT.get(side, {}).items():
-        patch.object(common, key, replacement).start()
-    if name == "ours":
-        count_products(turn)
-    known(work)[side](work, f"{scratch}/{name}", turn)
+    folder = str(scratch / work.name / name)
+    turn.trims_memory = work.trim_memory
+
+    if side == "release":
+        release.run(scratch / RELEASE_CODE, work, folder, turn)
+    elif side in WITHOUT:
+        patch.multiple(common, **WITHOUT[side]).start()
+        module_of(work).ours(work, folder, turn)
+    else:
+        if side == "ours":
+            counting.count(turn)
+        module_of(work).SIDES[side](work, folder, turn)

@@ -4,6 +4,7 @@ Each side has a process to itself, so its memory is its own. They take turns, a 
 a busy spell of the machine slows them all.
 """
 
+import ctypes
 import math
 import multiprocessing
 import threading
@@ -31,7 +32,21 @@ def now() -> float:
 def peak_gb() -> float:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 1e9
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    status = Path("/proc/self/status").read_text()
+    kilobytes = int(status.split("VmHWM:")[1].split()[0])
+    return kilobytes * 1024 / 1e9
+
+
+def trim_memory() -> None:
+    """Allocators keep what has been freed. Give it back, so that the other sides have room."""
+    ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.get_num_threads()} CPU threads"
 
 
 class Turn:
@@ -39,16 +54,31 @@ class Turn:
 
     def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
+        self.is_warm_up = True
+        self.trims_memory = False
         self.wait()
 
     def __call__(self, **figures: float) -> None:
-        costs = {"seconds": now() - self.started, "peak_gb": peak_gb()}
-        self.pipe.send(costs | {"flops": self.flops, "traffic": self.traffic, "figures": figures})
+        record = {
+            "seconds": now() - self.started,
+            "peak_gb": peak_gb(),
+            "tokens": self.tokens,
+            "flops": self.flops,
+            "traffic": self.traffic,
+            "figures": figures,
+        }
+        if self.trims_memory:
+            trim_memory()
+        self.pipe.send(record)
+        self.is_warm_up = False
         self.wait()
 
     def wait(self) -> None:
         self.pipe.recv()
-        self.started, self.flops, self.traffic = now(), 0, 0.0  # a side may set the last two
+        self.tokens = 0  # a side may count these three
+        self.flops = 0
+        self.traffic = 0.0
+        self.started = now()
 
 
 Side = Callable[[Turn], Any]
@@ -61,7 +91,9 @@ def serve(side: Side, pipe: Connection) -> None:
 
 def take_turns(sides: dict[str, Side], steps: int) -> dict[str, list[Row]]:
     """Each side's steps. The first, which loads and warms up, comes on top of `steps`."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    processes = []
     for name, side in sides.items():
         pipes[name], theirs = context.Pipe()
         processes.append(context.Process(target=serve, args=(side, theirs)))
@@ -84,42 +116,65 @@ def take_turns(sides: dict[str, Side], steps: int) -> dict[str, list[Row]]:
 def require_agreement(results: dict[str, list[Row]], tolerance: float) -> None:
     """Whatever figures a side reports must be the first side's, step by step, if it has them."""
     (first, ours), *others = results.items()
-    compared = set()
     for name, theirs in others:
+        compared = set()
         for step, (a, b) in enumerate(zip(ours, theirs, strict=True)):
             for key in a["figures"].keys() & b["figures"].keys():
-                x, y = a["figures"][key], b["figures"][key]
+                x = a["figures"][key]
+                y = b["figures"][key]
                 close = math.isclose(x, y, rel_tol=tolerance, abs_tol=tolerance)
                 require(close, f"step {step}: {key} is {x} for {first}, but {y} for {name}")
                 compared.add(key)
-    print(f"The sides agree on: {', '.join(sorted(compared)) or 'nothing, as none was compared'}.")
+        agreed = ", ".join(sorted(compared)) or "nothing, as none was compared"
+        print(f"{first} and {name} agree on: {agreed}.")
 
 
 def product_rate(device: str, dtype: str) -> float:
-    """FLOPs a second of a large matrix product."""
-    x, w = (torch.randn(2048, 2048, device=device, dtype=getattr(torch, dtype)) for _ in range(2))
+    """FLOPs per second of a large matrix product."""
+    size = 8192 if device == "cuda" else 2048
+    x, w = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
     seconds = []
     for _ in range(20):
         started = now()
         F.linear(x, w)
         seconds.append(now() - started)
-    return 2 * 2048**3 / min(seconds)
+    return 2 * size**3 / min(seconds)
 
 
-def tabulate(results: dict[str, list[Row]], rate: float | None = None) -> None:
-    """The share is of `rate`, for the products that the first side needed."""
+def summarise(results: dict[str, list[Row]], rate: float | None = None) -> dict[str, Row]:
+    """Each side's row of the table. All did the same work, so the first side's counts serve all.
+
+    MFU, the model FLOP utilisation, is the model's FLOPs per second as a share of `rate`.
+    """
     timed = {name: steps[1:] for name, steps in results.items()}
-    first, table = next(iter(timed.values())), {}
+    first = next(iter(timed.values()))
+    first_median = median(step["seconds"] for step in first)
+    tokens = sum(step["tokens"] for step in first)
+    flops = sum(step["flops"] for step in first)
+
+    table = {}
     for name, steps in timed.items():
         seconds = [step["seconds"] for step in steps]
-        row = {"s a step": median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
-        row["time ratio"] = median(s / f["seconds"] for s, f in zip(seconds, first, strict=True))
-        row["peak GB"] = steps[-1]["peak_gb"]
-        if rate and first[0]["flops"]:
-            row["rate share"] = sum(step["flops"] for step in first) / sum(seconds) / rate
+        row = {
+            "s per step": median(seconds),
+            "fastest": min(seconds),
+            "slowest": max(seconds),
+            "time ratio": median(seconds) / first_median,
+            "peak GB": steps[-1]["peak_gb"],
+        }
+        if tokens:
+            row["tokens/s"] = tokens / sum(seconds)
+        if rate and flops:
+            row["MFU %"] = 100 * flops / sum(seconds) / rate
         if first[0]["traffic"]:
             row["traffic"] = median(step["traffic"] for step in steps)
         table[name] = row
-    print(f"\n{'side':<14}" + "".join(f"{column:>12}" for column in row))
+    return table
+
+
+def tabulate(results: dict[str, list[Row]], rate: float | None = None) -> None:
+    table = summarise(results, rate)
+    columns = next(iter(table.values()))
+    print(f"\n{'side':<14}" + "".join(f"{column:>12}" for column in columns))
     for name, row in table.items():
         print(f"{name:<14}" + "".join(f"{value:>12.2f}" for value in row.values()))

@@ -85,7 +85,9 @@ def run_rank(rank: int, side: str, work: Work, port: int, turn: Turn | None = No
         step()
         traffic = (loopback_bytes() - sent) / (4 * size)
         if turn:
-            turn.flops, turn.traffic = 6 * size * work.ranks * ids.numel(), traffic
+            turn.tokens = work.ranks * ids.numel()
+            turn.flops = 6 * size * turn.tokens
+            turn.traffic = traffic
             turn(loss=loss.item())
 
 
