@@ -28,7 +28,7 @@ ALL = ["sampling", "grpo", "ppo", "dpo", "lora"]
 
 
 def main(asked: Work) -> None:
-    names = ALL if asked.name == "all" else [asked.name]
+    names: list = ALL if asked.name == "all" else [asked.name]
     works = [with_usual_sizes(replace(asked, name=name)) for name in names]
     check(asked, works)
 

@@ -111,7 +111,7 @@ def reply_length(work: Work, turn: Turn) -> int:
 
 def fixed_replies(rng: np.random.Generator, vocab_size: int, count: int, length: int) -> list[Ids]:
     """Random ids from the middle of the vocabulary, where no reply ends."""
-    low = vocab_size // 3
+    low = vocab_size // 4
     high = vocab_size // 2
     return [rng.integers(low, high, length).tolist() for _ in range(count)]
 
