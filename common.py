@@ -13,7 +13,7 @@ V vocabulary.
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
@@ -489,6 +489,40 @@ def my_chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
     end = math.ceil(len(items) * (rank() + 1) / world_size())
     mine = items[start:end]
     return [mine[i : i + size] for i in range(0, len(mine), size)]
+
+
+def in_equal_shares(batch: list) -> list:
+    """With FSDP, ranks gather each block together, so all must run as many micro-batches.
+
+    The batch is repeated until it divides among them, which leaves every mean as it was.
+    """
+    return batch * (world_size() // math.gcd(len(batch), world_size()))
+
+
+def gradient_buckets(weights: Sequence[Tensor], size: int = 2**25) -> Iterator[Tensor]:
+    """The gradients, joined into flat tensors of about `size` elements, to be changed in place.
+
+    Each message between ranks has a fixed cost, so a few large ones beat one for each weight.
+    """
+    groups: list[list[Tensor]] = []
+    filled = math.inf  # so that the first gradient starts a group
+    for weight in weights:
+        if hasattr(weight, "device_mesh"):  # it is sharded, and FSDP has added it up in backward
+            continue
+        if weight.grad is None:  # this rank had no share of the batch
+            weight.grad = torch.zeros_like(weight)
+        if filled + weight.numel() > size:
+            groups.append([])
+            filled = 0
+        groups[-1].append(weight.grad)
+        filled += weight.numel()
+
+    for grads in groups:
+        bucket = torch.cat([grad.flatten() for grad in grads])
+        yield bucket
+        parts = bucket.split([grad.numel() for grad in grads])
+        for grad, part in zip(grads, parts, strict=True):
+            grad.copy_(part.view_as(grad))
 
 
 def gather(mine: list) -> list:

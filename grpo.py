@@ -40,7 +40,7 @@ from tqdm import trange
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained, rollouts
+from plumbing import data, devices, files, flags, pretrained, rollouts, sharding
 from plumbing.answers import accuracy_reward
 from plumbing.launch import launch
 from plumbing.messages import require, say, say_samples
@@ -96,6 +96,7 @@ class Config:
     prompt_column: str | None = None  # if it has none of the usual names
     answer_column: str | None = None  # likewise
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
+    fsdp: bool = False  # shard the models and the optimizer over the ranks, by FSDP2
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -200,14 +201,16 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if config.model is None:
             run.prepare(make_toy, config.seed)
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model, ready=model)
+        policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         env = Environment(tokenizer, config)
         problems, held_out = data.read_problems(config, tokenizer, run, needs=env.gold_column)
 
         # Algorithm 1, lines 1 and 3. The reference is a frozen copy of the policy as it starts.
+        if config.fsdp:
+            sharding.shard(policy, device)
         policy = devices.place(policy, device, config)
-        reference = common.copy_of(policy).requires_grad_(False) if config.beta else None
+        reference = sharding.copy_of(policy).requires_grad_(False) if config.beta else None
         optimizer = make_optimizer(policy, config.learning_rate)
         reward_model = RewardModel(policy) if config.iterative else None
         past: list = []  # the reward model's earlier training data
@@ -238,7 +241,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             samples, scores = env.rollout(policy, questions, key=[step])
             metrics = env.describe(samples, scores) | describe_groups(samples, config)
             if reward_model:  # the policy learns from its scores, and the rule's are only logged
-                samples = common.share_out(reward_model.rescore, samples, config.micro_batch_size)
+                samples = rescore_all(reward_model, samples, config)
 
             # Line 9: compare each completion with its group.
             advantages = []
@@ -312,6 +315,7 @@ class Environment:
         temperature = 0 if greedy else config.temperature
         stop_ids = self.tokenizer.stop_ids
         limit = config.max_completion_length
+        policy = sharding.whole(policy)  # with --fsdp, a copy that lasts until we return
 
         def sample_and_grade(chunk: range) -> list[tuple[Sample, Row]]:
             prompts = [questions[i]["prompt_ids"] for i in chunk]
@@ -418,6 +422,9 @@ def update_policy(
     config: Config,
 ) -> Row:
     """mu updates on one rollout. Returns their mean metrics."""
+    if config.fsdp:
+        samples = common.in_equal_shares(samples)
+        advantages = common.in_equal_shares(advantages)
     micro_batches = common.my_chunks(range(len(samples)), config.micro_batch_size)
     all_tokens = sum(len(sample.completion) for sample in samples)
     old_logps = {}  # by micro-batch: these two stay the same for all mu updates
@@ -474,10 +481,8 @@ def optimizer_step(optimizer: torch.optim.Optimizer, across_ranks: bool = True) 
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = optimizer.param_groups[0]["params"]
     if across_ranks and dist.is_initialized():
-        for p in weights:
-            if p.grad is None:  # this rank had no share of the batch
-                p.grad = torch.zeros_like(p)
-            dist.all_reduce(p.grad)
+        for bucket in common.gradient_buckets(weights):
+            dist.all_reduce(bucket)
 
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
@@ -542,8 +547,10 @@ class RewardModel(nn.Module):
 
     def __init__(self, policy: Transformer) -> None:
         super().__init__()
-        self.body = common.copy_of(policy)
+        self.body = sharding.copy_of(policy)
         self.head = nn.Parameter(torch.zeros(policy.config.hidden_size, device=policy.device))
+        if sharding.is_sharded(policy):  # then so is the body, and the head must match it
+            sharding.shard(self, policy.device)
 
     def forward(self, samples: Sequence[Sample]) -> Tensor:
         prompts = [sample.prompt for sample in samples]
@@ -562,6 +569,11 @@ class RewardModel(nn.Module):
         ]
 
 
+def rescore_all(model: RewardModel, samples: list[Sample], config: Config) -> list[Sample]:
+    """Each rank scores its share of the samples, and all get the results."""
+    return common.share_out(sharding.whole(model).rescore, samples, config.micro_batch_size)
+
+
 def train_reward_model(model: RewardModel, new: list[Sample], past: list, config: Config) -> None:
     """One pass of regression on the rule's rewards. A tenth of the data is replayed from `past`."""
     new = [sample for sample in new if sample.rewards]
@@ -574,9 +586,11 @@ def train_reward_model(model: RewardModel, new: list[Sample], past: list, config
     size = config.batch_size * config.num_generations
     for step in range(1, math.ceil(len(samples) / size) + 1):
         batch = common.batch_at(samples, step, size, config.seed)
+        if config.fsdp:
+            batch = common.in_equal_shares(batch)
         for micro in common.my_chunks(batch, config.micro_batch_size):
             labels = torch.tensor([fmean(s.rewards) for s in micro], device=model.head.device)
-            loss = (model(micro) - labels).square().sum() / size
+            loss = (model(micro) - labels).square().sum() / len(batch)
             loss.backward()
         optimizer_step(optimizer)
 

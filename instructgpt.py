@@ -549,10 +549,8 @@ def optimizer_step(optimizer: AdamW) -> float:
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = [p for p in optimizer.param_groups[0]["params"] if p.requires_grad]
     if dist.is_initialized():
-        for p in weights:
-            if p.grad is None:  # this rank had no share of the batch
-                p.grad = torch.zeros_like(p)
-            dist.all_reduce(p.grad)
+        for bucket in common.gradient_buckets(weights):
+            dist.all_reduce(bucket)
 
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
@@ -599,7 +597,7 @@ def load_models(
 ) -> tuple[Models, Config]:
     """The policy and any --reward-model, and the flags that suit them."""
     if config.model:
-        policy, tokenizer = pretrained.load(config.model, ready=model)
+        policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
     else:
         torch.manual_seed(config.seed)
         policy = model or Transformer(TOY_SHAPE)
@@ -703,7 +701,7 @@ def report(run: Run, models: Models, tests: Row, config: Config) -> Row:
 
     if config.stage == "all":  # only now is there a reward model to measure the first two by
         figures["sft"] = figures["sft"] | before  # PPO began with the SFT model
-        base, _ = pretrained.load(config.model or f"{run.path}/base/model")
+        base, _ = pretrained.load(config.model or f"{run.path}/base/model", lazy=True)
         models.policy = devices.place(base, models.reference.device, config)
         before = evaluate("ppo", models, tests, config)
         figures = {"base": before} | figures

@@ -36,17 +36,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
 from tqdm import trange
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, plots, pretrained
+from plumbing import data, devices, files, flags, plots, pretrained, sharding
 from plumbing.adapters import read_updates, save_adapter  # noqa: F401, as lora.save_adapter
 from plumbing.launch import launch
 from plumbing.messages import blame, progress, require, say, say_samples, say_table
 from plumbing.runs import Run
-from plumbing.sharding import keep_whole
 from plumbing.tokenizer import Tokenizer, byte_tokenizer
 
 
@@ -127,7 +125,9 @@ class LoRALinear(nn.Module):
         self.merged = False
         self.transposed = is_conv1d(base)  # only in transformers' GPT-2
         self.kind = type(base) if self.transposed else nn.Linear
-        self.to(base.weight.device).train(base.training)
+        self.train(base.training)
+        if not base.weight.is_meta:  # a weight that is still to be read is on no device yet
+            self.to(base.weight.device)
 
     def forward(self, x: Tensor) -> Tensor:
         h = F.linear(x, matrix_of(self), self.bias)  # (..., d)
@@ -163,9 +163,8 @@ def add_lora(
     """Freeze `model`, and give each target a new update."""
     adapter = {}
     for name in find_targets(model, target_modules):
-        W0 = matrix_of(model.get_submodule(name))
-        d, k = W0.shape
-        A = torch.empty(r, k, device=W0.device).uniform_(-(k**-0.5), k**-0.5)
+        d, k = matrix_of(model.get_submodule(name)).shape
+        A = torch.empty(r, k).uniform_(-(k**-0.5), k**-0.5)
         B = A.new_zeros(d, r)  # so B A is zero, and training starts at the pretrained model
         adapter[name] = Update(nn.Parameter(A), nn.Parameter(B), scale=alpha / r)
     return set_adapter(model, adapter, dropout)
@@ -274,7 +273,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
     with Run(config, "lora") as run:  # the output folder: log, checkpoints and results
         if config.model is None:
             return demo(config, run)
-        base, tokenizer = pretrained.load(config.model, ready=model)
+        base, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
         uses_lora = config.lora_r or config.adapter
         defaults = DEFAULTS if uses_lora else DEFAULTS | FULL_DEFAULTS
         config = flags.fill_defaults(config, defaults, base, device)
@@ -283,9 +282,9 @@ def train(config: Config, model: Transformer | None = None) -> Row:
 
         torch.manual_seed(config.seed)  # for A
         model = model or adapt(base, config)
-        devices.place(model, device, config)
         if config.fsdp:
-            shard(model, common.world_size())
+            sharding.shard(model, device)
+        devices.place(model, device, config)
         optimizer = make_optimizer(model, config.learning_rate, config.weight_decay)
 
         run.track(config, model=model, optimizer=optimizer)  # what a checkpoint holds
@@ -296,7 +295,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             torch.manual_seed(hash((config.seed, step, common.rank())))  # for dropout
             batch = common.batch_at(rows, step, config.batch_size, config.seed)
             if config.fsdp:
-                batch = in_equal_shares(batch)
+                batch = common.in_equal_shares(batch)
             metrics = backward(model, batch, config)
 
             learning_rate = config.learning_rate * schedule(step, config)
@@ -361,7 +360,6 @@ def count_targets(rows: Sequence[list[Span]]) -> int:
 
 def backward(model: Transformer, batch: list[list[Span]], config: Config) -> Row:
     """Give the model this rank's part of the batch's gradient. Returns the batch's loss."""
-    keep_whole(model, False)  # only with --fsdp: shard again what evaluation gathered
     model.train()  # which turns on any dropout
 
     # Dividing by the whole batch's count makes every token weigh the same, in any micro-batch.
@@ -396,37 +394,14 @@ def optimizer_step(optimizer: torch.optim.Optimizer, across_ranks: bool = True) 
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = optimizer.param_groups[0]["params"]
     if across_ranks and dist.is_initialized():
-        for p in weights:
-            if p.grad is None:  # this rank had no share of the batch
-                p.grad = torch.zeros_like(p)
-            if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
-                p.grad *= dist.get_world_size()
-            else:
-                dist.all_reduce(p.grad)
+        for bucket in common.gradient_buckets(weights):
+            dist.all_reduce(bucket)
 
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
     optimizer.step()
     optimizer.zero_grad()
     return norm
-
-
-# ---- With --fsdp: models too large for one device ----------------------------------------------
-
-
-def shard(model: Transformer, ranks: int) -> Transformer:
-    """Each rank keeps a slice of every weight, and gathers a block only while it runs."""
-    if ranks > 1:
-        mesh = dist.init_device_mesh(model.device.type, (ranks,))
-        for module in [*model.layers, model]:
-            fully_shard(module, mesh=mesh)
-    return model
-
-
-def in_equal_shares(batch: list) -> list:
-    """Ranks gather each block together, so they need equal shares. Repeats keep the same mean."""
-    ranks = common.world_size()
-    return batch * (ranks // math.gcd(len(batch), ranks))
 
 
 # ---- Evaluation --------------------------------------------------------------------------------
@@ -440,7 +415,7 @@ def evaluate(
     model.eval()
     if not rows:
         return {}
-    keep_whole(model, True)  # so that each rank can run a sharded model by itself
+    model = sharding.whole(model)  # with --fsdp, a copy that this rank can run by itself
 
     shown = []
     for row in rows[:2]:

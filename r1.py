@@ -41,7 +41,7 @@ from torch import Tensor, nn
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained, rollouts
+from plumbing import data, devices, files, flags, pretrained, rollouts, sharding
 from plumbing.answers import is_correct, stated_value
 from plumbing.chat import encode_trace
 from plumbing.launch import launch
@@ -109,6 +109,7 @@ class Config:
     answer_column: str | None = None  # likewise
     completion_column: str | None = None  # likewise, of traces
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
+    fsdp: bool = False  # shard the models and the optimizer over the ranks, by FSDP2
 
 
 TEMPLATE = """Solve the user's problem. Work it out between <think> and </think>, and then give \
@@ -221,7 +222,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
 
 def fresh(model: LM) -> LM:
     network, tokenizer = model
-    return common.copy_of(network), tokenizer
+    return sharding.copy_of(network), tokenizer
 
 
 # ---- Secs. 2.2.2 and 2.3.2: rewards, by rule ---------------------------------------------------
@@ -341,6 +342,7 @@ class Task:
     def rollout(self, model: LM, rows: list, G: int, temperature: float, key: list) -> list[Row]:
         """G graded samples of each row in turn. `key` begins with the step, and seeds them."""
         policy, tokenizer = model
+        policy = sharding.whole(policy)  # with --fsdp, a copy that lasts until we return
         stop_ids = tokenizer.stop_ids
         limit = self.config.max_completion_length
 
@@ -440,8 +442,8 @@ def reinforce(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
         steps = config.max_steps
 
     policy, tokenizer = model
-    devices.place(policy, devices.pick_device(config.device), config)
-    reference = common.copy_of(policy).requires_grad_(False) if config.beta else None
+    place(policy, config)
+    reference = sharding.copy_of(policy).requires_grad_(False) if config.beta else None
     optimizer = make_optimizer(policy)
     G = config.num_generations
     for grader in task.graders.values():
@@ -487,9 +489,12 @@ def grpo_backward(
     config: Config,
 ) -> Row:
     """Give the policy this rank's part of Eq. 1's gradient."""
-    all_tokens = sum(sample["length"] for sample in samples)
+    batch = list(range(len(samples)))
+    if config.fsdp:
+        batch = common.in_equal_shares(batch)
+    all_tokens = sum(samples[i]["length"] for i in batch)
     parts = []
-    for micro in common.my_chunks(range(len(samples)), config.micro_batch_size):
+    for micro in common.my_chunks(batch, config.micro_batch_size):
         prompts, replies = zip(*(samples[i]["ids"] for i in micro), strict=True)
         logps, mask = common.completion_logps(policy, prompts, replies, config.temperature)
         ref = logps
@@ -505,7 +510,7 @@ def grpo_backward(
         )
 
         # Weighed by its share, each micro-batch's mean adds up to the whole rollout's.
-        share = len(micro) / len(samples)
+        share = len(micro) / len(batch)
         (share * loss).backward()
         parts.append({"loss": share * loss.detach(), "kl": metrics["kl"] * mask.sum() / all_tokens})
     return common.add_up(parts)
@@ -520,10 +525,8 @@ def optimizer_step(optimizer: torch.optim.Optimizer, learning_rate: float) -> Ro
     """Add up the ranks' gradients, clip their norm to 1, and step."""
     weights = optimizer.param_groups[0]["params"]
     if dist.is_initialized():
-        for p in weights:
-            if p.grad is None:  # this rank had no share of the batch
-                p.grad = torch.zeros_like(p)
-            dist.all_reduce(p.grad)
+        for bucket in common.gradient_buckets(weights):
+            dist.all_reduce(bucket)
 
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
@@ -584,7 +587,7 @@ def fine_tune(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
     steps = planned if config.max_steps is None else min(planned, config.max_steps)
 
     policy, tokenizer = model
-    devices.place(policy, devices.pick_device(config.device), config)
+    place(policy, config)
     optimizer = make_optimizer(policy)
 
     with run.stage(name, extendable=config.stage == name) as stage:
@@ -622,9 +625,12 @@ def sft_backward(model: LM, rows: list[Row], task: Task) -> Row:
         replies.append(reply[:room])
         cut += len(reply) > room
 
+    if task.config.fsdp:
+        prompts = common.in_equal_shares(prompts)
+        replies = common.in_equal_shares(replies)
     tokens = sum(len(reply) for reply in replies)
     parts = []
-    for micro in common.my_chunks(range(len(rows)), task.config.micro_batch_size):
+    for micro in common.my_chunks(range(len(prompts)), task.config.micro_batch_size):
         inputs = [prompts[i] for i in micro], [replies[i] for i in micro]
         logps, _ = common.completion_logps(policy, *inputs)
         loss = -logps.sum() / tokens
@@ -666,9 +672,9 @@ def set_up(
     is_demo = config.model is None
     if is_demo:
         config = replace(config, **run.prepare(make_toy, config.seed))
-    base = other = pretrained.load(config.model, ready=model)
+    base = other = pretrained.load(config.model, ready=model, lazy=True)
     if config.teacher or config.student:
-        other = pretrained.load(config.teacher or config.student)
+        other = pretrained.load(config.teacher or config.student, lazy=True)
         other[1].adopt_transcript()  # if it has no chat template
         other[1].set_template_kwargs(config.chat_template_kwargs)
         context = other[0].config.max_position_embeddings
@@ -693,6 +699,14 @@ def set_up(
     return base, other, task, rows
 
 
+def place(model: Transformer, config: Config) -> None:
+    """Put a model on this rank's device. Until then, its weights have stayed in their files."""
+    device = devices.pick_device(config.device)
+    if config.fsdp:
+        sharding.shard(model, device)
+    devices.place(model, device, config)
+
+
 def train_one_stage(run: Run, model: LM, other: LM, task: Task, rows: Row) -> Row:
     """One line of the recipe. It starts from --model, and `other` is its student or teacher."""
     name = task.config.stage
@@ -703,7 +717,7 @@ def train_one_stage(run: Run, model: LM, other: LM, task: Task, rows: Row) -> Ro
     elif name == "cold-start":
         fine_tune(run, name, fresh(model), rows["data"], task)
     elif name == "rejection-sft":
-        devices.place(other[0], devices.pick_device(task.config.device), task.config)
+        place(other[0], task.config)
         file = run.path / "rejection-sft/rows.jsonl"
         best = reject(task, other, rows["data"], rows["general_data"], file)
         fine_tune(run, name, fresh(model), best, task)

@@ -37,16 +37,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained
+from plumbing import data, devices, files, flags, pretrained, sharding
 from plumbing.launch import launch
 from plumbing.messages import progress, require, say_samples
 from plumbing.runs import Run
-from plumbing.sharding import keep_whole
 from plumbing.tokenizer import Tokenizer, letter_tokenizer
 
 
@@ -186,18 +184,17 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         if config.model is None:
             run.prepare(make_toy, config.seed)
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model, ready=model)
+        policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         pairs, held_out = data.read_pairs(config, tokenizer, Pair, run)
         config = flags.count_steps(config, len(pairs))
 
+        if config.fsdp:
+            sharding.shard(policy, device)
         policy = devices.place(policy, device, config)
         if config.sft_steps and not run.has_checkpoint:
             fine_tune(run, policy, pairs, config)
         reference = make_reference(policy, tokenizer, config)
-        if config.fsdp:
-            shard(policy, common.world_size())
-            shard(reference, common.world_size())
         optimizer = make_optimizer(policy, config.learning_rate, config.weight_decay)
 
         run.track(  # what a checkpoint holds, and --resume restores
@@ -212,7 +209,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         for step in run.steps(config.max_steps, show=["loss", "rewards/margins"]):
             batch = common.batch_at(pairs, step, config.batch_size, config.seed)
             if config.fsdp:
-                batch = in_equal_shares(batch)
+                batch = common.in_equal_shares(batch)
             metrics = backward(policy, reference, batch, config)
 
             learning_rate = config.learning_rate * schedule(step, config)
@@ -241,10 +238,12 @@ def check(config: Config) -> None:
 def make_reference(policy: Transformer, tokenizer: Tokenizer, config: Config) -> Transformer:
     """pi_ref is a frozen copy of the policy as it starts, unless --reference names another."""
     if config.reference:
-        reference, theirs = pretrained.load(config.reference)
+        reference, theirs = pretrained.load(config.reference, lazy=True)
         require(theirs.bytes == tokenizer.bytes, "--reference and --model differ in tokenizer")
+        if config.fsdp:
+            sharding.shard(reference, policy.device)
     else:
-        reference = common.copy_of(policy)
+        reference = sharding.copy_of(policy)
     return devices.place(reference.requires_grad_(False), policy.device, config)
 
 
@@ -258,9 +257,6 @@ def backward(
     config: Config,
 ) -> Row:
     """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
-    keep_whole(policy, False)  # only with --fsdp: shard again what evaluation gathered
-    keep_whole(reference, False)
-
     parts = []
     for micro in common.my_chunks(batch, config.micro_batch_size):
         # The KL needs the reference's whole distribution, too large to keep between epochs.
@@ -314,13 +310,8 @@ def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
     """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
     weights = optimizer.param_groups[0]["params"]
     if dist.is_initialized():
-        for p in weights:
-            if p.grad is None:  # this rank had no share of the batch
-                p.grad = torch.zeros_like(p)
-            if hasattr(p, "device_mesh"):  # it is sharded, and FSDP2 has taken the ranks' mean
-                p.grad *= dist.get_world_size()
-            else:
-                dist.all_reduce(p.grad)
+        for bucket in common.gradient_buckets(weights):
+            dist.all_reduce(bucket)
 
     norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
     require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
@@ -386,6 +377,8 @@ def fine_tune(run: Run, model: Transformer, pairs: Sequence[Pair], config: Confi
         stage.track(config, policy=model, optimizer=optimizer)
         for step in stage.steps(config.sft_steps, show=["loss"]):
             batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+            if config.fsdp:
+                batch = common.in_equal_shares(batch)
             metrics = sft_backward(model, batch, config)
             stage.report(metrics | {"grad_norm": optimizer_step(optimizer)})
         stage.finish({}, {})
@@ -403,24 +396,6 @@ def sft_backward(model: Transformer, batch: list[Pair], config: Config) -> Row:
         loss.backward()
         parts.append({"loss": loss.detach()})
     return common.add_up(parts)
-
-
-# ---- With --fsdp: models too large for one device ----------------------------------------------
-
-
-def shard(model: Transformer, ranks: int) -> Transformer:
-    """Each rank keeps a slice of every weight, and gathers a block only while it runs."""
-    if ranks > 1:
-        mesh = dist.init_device_mesh(model.device.type, (ranks,))
-        for module in [*model.layers, model]:
-            fully_shard(module, mesh=mesh)
-    return model
-
-
-def in_equal_shares(batch: list) -> list:
-    """Ranks gather each block together, so they need equal shares. Repeats keep the same mean."""
-    ranks = common.world_size()
-    return batch * (ranks // math.gcd(len(batch), ranks))
 
 
 # ---- Evaluation --------------------------------------------------------------------------------
@@ -446,8 +421,8 @@ def evaluate(
     """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
     if not pairs:
         return {}
-    keep_whole(policy, True)  # so that each rank can run a sharded model by itself
-    keep_whole(reference, True)
+    policy = sharding.whole(policy)  # with --fsdp, a copy that this rank can run by itself
+    reference = sharding.whole(reference)
 
     micro_batches = common.my_chunks(pairs, config.micro_batch_size)
     mine = [score(policy, reference, micro).cpu() for micro in progress(micro_batches, "scoring")]

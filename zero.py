@@ -173,6 +173,7 @@ class ZeRO:
         dtype: torch.dtype = torch.float32,  # bfloat16 is mixed precision
         device: torch.device | str | None = None,  # None is where the model is
         bucket_size: int = 2**23,  # elements (Sec. 6.2); a larger parameter gets its own bucket
+        read: Callable[[list], None] | None = None,  # fills parameters that are on the meta device
     ) -> None:
         if stage not in range(4):
             raise ValueError(f"stage must be 0, 1, 2 or 3, not {stage!r}")
@@ -188,8 +189,11 @@ class ZeRO:
         #   master  (P / N_d,)  what the optimizer updates: `slice` in fp32, or an fp32 copy of it.
         #   grad    (P / N_d,)  the slice's gradient, averaged over the ranks.
         # At stage 0 the slice is the whole bucket.
-        groups = group(model, set(blocks), bucket_size)
-        self.buckets = [Bucket(block, params, self) for block, params in groups]
+        self.buckets: list[Bucket] = []
+        for block, params in group(model, set(blocks), bucket_size):
+            if read:  # a bucket at a time, so that the model is never whole
+                read(params)
+            self.buckets.append(Bucket(block, params, self))
         self.trained = [bucket for bucket in self.buckets if bucket.params[0].requires_grad]
         self.in_flight: dict[Bucket, Callable[[], Tensor]] = {}  # and what waits for each
         model.to(self.device)  # the buckets have moved the weights, and this moves the buffers
@@ -368,8 +372,8 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         torch.manual_seed(config.seed)
         model_was_given = model is not None
         if model is None:
-            model, tokenizer = pretrained.load(config.model)  # on the CPU, until it is sliced
-            if config.from_scratch:
+            model, tokenizer = pretrained.load(config.model, lazy=True)  # ZeRO will read it
+            if config.from_scratch and common.rank() == 0:  # the others start from its weights
                 model = Transformer(model.config)
         else:
             tokenizer = pretrained.load_tokenizer(config.model)
@@ -383,7 +387,15 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         devices.place(model, None, config)
         adam = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
         dtype = torch.bfloat16 if mixed else torch.float32
-        zero = ZeRO(Loss(model), adam, config.stage, model.layers, dtype=dtype, device=device)
+        zero = ZeRO(
+            Loss(model),
+            adam,
+            config.stage,
+            model.layers,
+            dtype=dtype,
+            device=device,
+            read=pretrained.read_weights,
+        )
 
         size = config.micro_batch_size
         run.track(config, per_rank=zero)  # each rank saves its own shard, and --resume restores it

@@ -38,7 +38,7 @@ def train(script: Any, config: Any) -> Row:
         has_gpu = devices.pick_device(config.device).type == "cuda"
         config = replace(config, learning_rate=10 * (on_gpu if has_gpu else on_cpu))
 
-    model, _ = pretrained.load(config.model)
+    model, _ = pretrained.load(config.model, lazy=True)  # the script reads it onto its devices
     torch.manual_seed(config.seed)  # for A
     with blame("--target-modules"):
         lora.add_lora(model, config.lora_r, config.lora_alpha, target_modules=config.target_modules)

@@ -7,11 +7,16 @@ import torch
 import torch.distributed as dist
 
 from common import Transformer
+from plumbing import pretrained, sharding
 from plumbing.messages import blame
 
 
 def pick_device(name: str) -> torch.device:
     """The default, auto, is CUDA where there is one. Rank i of a node takes its GPU i."""
+    # On recent GPUs torch tries cuDNN's attention first, which builds a plan for each new shape.
+    # Nearly every call of ours has one, so leave attention to torch's own kernels.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
     with blame(f"--device {name} cannot be used"):
         if name in ("auto", "cuda") and torch.cuda.is_available():
             name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
@@ -29,8 +34,10 @@ def place(model: Transformer, device: torch.device | None, config: Any) -> Trans
         for block in model.layers:  # the MLPs only: attention's shapes change too often
             block.get_submodule("mlp").compile(dynamic=True)
 
-    model.to(device)
-    if device and dist.is_initialized():
-        for weight in model.parameters():  # new ones, such as adapters, may differ by rank
-            dist.broadcast(weight.detach(), src=0)
+    if device and not sharding.is_sharded(model):  # which has put its slices there already
+        pretrained.read_weights(model.parameters(), device)
+        model.to(device)
+        if dist.is_initialized():
+            for weight in model.parameters():  # new ones, such as adapters, may differ by rank
+                dist.broadcast(weight.detach(), src=0)
     return model.eval()  # no dropout, even in modules that a user added

@@ -1,14 +1,16 @@
 """Load and save models in the Hugging Face layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 import safetensors.torch
 import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import Ids, ModelConfig, Row, Transformer, UserError
 from plumbing.files import read_json, write_json
@@ -55,22 +57,33 @@ GPT2 = {  # our names are Llama's, and these are GPT-2's for the same settings a
 }
 
 
-def load(name: str, ready: Transformer | None = None) -> tuple[Transformer, Tokenizer]:
+def load(
+    name: str, ready: Transformer | None = None, lazy: bool = False
+) -> tuple[Transformer, Tokenizer]:
     """A model from a folder or the hub, in fp32 on the CPU, and its tokenizer.
 
     A `ready` model takes the place of the stored one, whose weights are then not read.
+    A `lazy` one has only shapes, until it is placed on a device or sharded.
     """
     if ready is not None:
         return ready, load_tokenizer(name)
     with blame(f"model {name}"):
         config = parse_config(read_json(model_file(name, "config.json", needed=True)))
         tokenizer = _read_tokenizer(name, config.other)
-        with torch.device("meta"):  # do not draw weights only to overwrite them
-            model = Transformer(config).to_empty(device="cpu")
-        if config.tie_word_embeddings:
-            model.lm_head.weight = model.embed_tokens.weight
-        _read_weights(name, model)
+        with torch.device("meta"):  # which allocates nothing
+            model = Transformer(config)
+        _find_weights(name, model)
+    if not lazy:
+        read_weights(model.parameters())
     return model, tokenizer
+
+
+def read_weights(weights: Iterable[Any], device: torch.device | str = "cpu") -> None:
+    """Fill those of a lazy model's weights that are still unread, one tensor at a time."""
+    unread = [weight for weight in weights if weight.is_meta]
+    for weight in progress(unread, "loading", unit=" tensors", delay=_QUICK):
+        value = torch.empty_like(weight, device=device).copy_(weight.read())
+        torch.utils.swap_tensors(weight, nn.Parameter(value, weight.requires_grad))
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -86,7 +99,11 @@ def save(model: Transformer, tokenizer: Tokenizer, folder: Path) -> None:
     # Each leaves the device before the next is folded.
     for key, view in progress(_stored_views(model), "saving", unit=" tensors", delay=_QUICK):
         parts.setdefault(key, []).append(view.cpu())
-    weights = {key: torch.cat(parts.pop(key), dim=-1).float() for key in list(parts)}
+    weights = {}
+    for key in list(parts):
+        views = parts.pop(key)
+        joined = views[0] if len(views) == 1 else torch.cat(views, dim=-1)  # cat always copies
+        weights[key] = joined.float().contiguous()
     safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
     stops = {"eos_token_id": tokenizer.stop_ids or None}
@@ -188,24 +205,36 @@ def _stored_views(model: Transformer) -> Iterator[tuple[str, Tensor]]:
         yield stored_name(model, name), view
 
 
-def _read_weights(name: str, model: Transformer) -> None:
+def _find_weights(name: str, model: Transformer) -> None:
+    """Check each weight against the files, and give it a function, `read`, that fetches it."""
     shards = {"model.safetensors"}
     if not model_file(name, "model.safetensors").exists():
         index = _optional_json(name, "model.safetensors.index.json")
         shards = set(index["weight_map"].values()) if index else shards
 
-    wanted = stored_weights(model)
+    files: dict[str, Path] = {}
     for shard in shards:
-        tensors = safetensors.torch.load_file(model_file(name, shard, needed=True))
-        for key, tensor in progress(tensors.items(), f"loading {shard}", delay=_QUICK):
-            views = wanted.pop(key, None) or wanted.pop(f"transformer.{key}", None)
-            if views is None:
-                continue
-            parts = tensor.chunk(len(views), dim=-1)  # GPT-2 fuses q, k and v
-            for view, part in zip(views, parts, strict=True):
-                require(view.shape == part.shape, f"{key} does not fit config.json")
-                view.copy_(part)
-    require(not wanted, f"no safetensors file holds {next(iter(wanted), '')}")
+        file = model_file(name, shard, needed=True).absolute()
+        with safetensors.safe_open(file, "pt") as opened:
+            files |= dict.fromkeys(opened.keys(), file)
+
+    for ours, weight in model.named_parameters():
+        theirs = stored_name(model, ours)
+        key = theirs if theirs in files else theirs.removeprefix("transformer.")
+        require(key in files, f"no safetensors file holds {theirs}")
+        read = partial(_mapped, files[key], key, ours)
+        require(read().shape == weight.shape, f"{key} does not fit config.json")
+        vars(weight)["read"] = read
+
+
+def _mapped(file: Path, key: str, ours: str) -> Tensor:
+    """A view of the file, which takes memory only as it is read, and only while it is kept."""
+    with blame(file), safetensors.safe_open(file, "pt") as opened:
+        tensor = opened.get_tensor(key)
+    if ".c_attn." in key:  # GPT-2 fuses q, k and v,
+        letter = ours.partition("_proj")[0][-1]
+        tensor = tensor.chunk(3, dim=-1)["qkv".index(letter)]
+    return tensor.t() if ".c_" in key else tensor  # and transposes its projections
 
 
 # ---- The hub -----------------------------------------------------------------------------------

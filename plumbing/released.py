@@ -19,7 +19,19 @@ import torch
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import adapters, answers, data, files, flags, layouts, plots, readers, results, turns
+from plumbing import (
+    adapters,
+    answers,
+    data,
+    files,
+    flags,
+    layouts,
+    plots,
+    readers,
+    results,
+    sharding,
+    turns,
+)
 from plumbing.report import Unsuitable
 from plumbing.reward_functions import RewardFunctions
 from plumbing.runs import Run
@@ -110,6 +122,26 @@ def _curves_of_runs(logs: dict[str, list[Row]], panels: list, path: Path) -> Non
     for name, log in logs.items():
         history += [{"step": i} | record | {"stage": name} for i, record in enumerate(log, 1)]
     plots.curves(history, panels, path)
+
+
+def _fsdp() -> Row:
+    def shard(model: Transformer, ranks: int) -> Transformer:
+        if ranks > 1:
+            sharding.shard(model, model.device)
+        return model
+
+    def keep_whole(model: Any, whole: bool) -> None:
+        if not sharding.is_sharded(model):
+            return
+        for module in [*model.layers, model]:
+            # The root holds the output head, which is used after its forward pass has returned.
+            module.set_reshard_after_forward(not whole and module is not model, recurse=False)
+            if whole:
+                module.unshard()
+            else:
+                module.reshard()
+
+    return locals()
 
 
 def _as_turns(value: Any, role: str) -> list[Row]:
@@ -311,7 +343,7 @@ def _preferences(script: Any) -> Row:
     def plot(history: list[Row], path: Path) -> None:
         plots.curves(history, script.CURVES, path)
 
-    return locals()
+    return locals() | _fsdp()
 
 
 def _dpo() -> Row:
@@ -373,7 +405,7 @@ def _lora() -> Row:
     def compare_on_toy(config: Any, out: Any) -> Row:
         return lora.train(replace(config, output_dir=str(out.path)))
 
-    return locals()
+    return locals() | _fsdp()
 
 
 def _zero() -> Row:

@@ -271,7 +271,7 @@ class Run:
     def save_model(self, model: Transformer, tokenizer: Any, extra: Row | None = None) -> None:
         """Write model/, with `extra` files of tensors, and adapter/ if the model has one."""
         say(f"Saving the model to {self.path / 'model'}")
-        sharding.keep_whole(model, True)
+        model = sharding.whole_on_first_rank(model)
         self._note(result_step=len(self.history))
         base = getattr(self._config, "model", None)
         common.on_first_rank(results.write_model, self.path, model, tokenizer, base, extra or {})

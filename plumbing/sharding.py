@@ -1,25 +1,119 @@
-"""Move between whole weights and the slices that FSDP2 leaves on each rank."""
+"""--fsdp: load a model into the slices that FSDP2 leaves on each rank, and gather it again.
 
+Every rank must make each of these calls. Given a model that is not sharded, they gather nothing.
+"""
+
+import copy
+import gc
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+import common
+from common import Model, Transformer
+from plumbing import pretrained
+from plumbing.messages import progress
 
 
-def keep_whole(model: Any, whole: bool) -> None:
-    """While a sharded model is kept whole, a rank can sample from it, or save it, by itself."""
-    if not hasattr(model, "unshard"):
+def shard(model: nn.Module, device: torch.device) -> None:
+    """Each rank keeps a slice of every weight on its device, and gathers a block while it runs."""
+    if common.world_size() == 1 or is_sharded(model):
         return
-    for module in [*model.layers, model]:
-        # The root holds the output head, which is used after its forward pass has returned.
-        module.set_reshard_after_forward(not whole and module is not model, recurse=False)
-        if whole:
-            module.unshard()
-        else:
-            module.reshard()
+    gc.collect()  # FSDP2's modules refer to themselves, so earlier ones may still hold memory
+    vars(model)["_skeleton"] = _plain_copy(model, _shape_only)  # FSDP2's cannot be copied
+
+    mesh = dist.init_device_mesh(device.type, (common.world_size(),))
+    blocks = [m for m in model.modules() if isinstance(m, common.Block) and not is_sharded(m)]
+    for module in progress([*blocks, model], "sharding", delay=0.2):
+        # Only this module is whole, and it is sliced before the next one is read.
+        weights = [weight for weight in module.parameters() if not is_sharded(weight)]
+        for weight in weights:
+            if not weight.is_meta:  # new ones, such as adapters, may differ by rank
+                weight.data = weight.data.to(device)
+                dist.broadcast(weight.detach(), src=0)
+        pretrained.read_weights(weights, device)
+
+        sharded = fully_shard(module, mesh=mesh)
+        sharded.set_gradient_divide_factor(1)  # the scripts want the ranks' sum, not their mean
+        sharded.set_force_sum_reduction_for_comms(True)  # gloo has no other kind of sum
 
 
-def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")
+def copy_of(model: Transformer) -> Transformer:
+    """`common.copy_of`, but a sharded model gives a sharded copy, and an unread one an unread."""
+    if is_sharded(model):
+        twin = _plain_copy(model, _shape_only)
+        for theirs, weight in zip(twin.parameters(), model.parameters(), strict=True):
+            vars(theirs)["read"] = partial(gathered, weight)
+        shard(twin, model.device)
+        return twin
+    if model.device.type == "meta":
+        twin = copy.deepcopy(model)
+        for theirs, weight in zip(twin.parameters(), model.parameters(), strict=True):
+            vars(theirs).update(vars(weight))  # which says where to read it
+        return twin
+    return common.copy_of(model)
+
+
+def whole(model: Model) -> Model:
+    """A gathered copy that a rank can run by itself, at its own pace. Drop it before training on.
+
+    The matrices that --dtype bfloat16 would round as it runs are gathered in bf16 at once.
+    """
+    if not is_sharded(model):
+        return model
+    body = next(module for module in model.modules() if isinstance(module, Transformer))
+    matrices = ("_proj.weight",) if body.config.gpt2 else ("_proj.weight", "lm_head.weight")
+
+    def gather(name: str, weight: Tensor) -> Tensor:
+        is_rounded = body.mixed_precision and name.endswith(matrices)
+        return gathered(weight.detach().bfloat16() if is_rounded else weight)
+
+    return _plain_copy(model, gather)
+
+
+def whole_on_first_rank(model: Model) -> Model:
+    """A copy to save, on the first rank's CPU. The other ranks' copies have shapes only."""
+    if not is_sharded(model):
+        return model
+    device = "cpu" if common.rank() == 0 else "meta"
+    return _plain_copy(model, lambda _, weight: gathered(weight).to(device))
+
+
+def _plain_copy(model: Model, value_of: Callable[[str, Tensor], Tensor]) -> Model:
+    """The same modules, without FSDP2, and with `value_of(name, weight)` for each weight."""
+    plain = vars(model).get("_skeleton", model)
+    # deepcopy puts these in the place of the objects with these ids.
+    stand_ins = {id(part): vars(part)["_skeleton"] for part in plain.children() if is_sharded(part)}
+    for name, weight in model.named_parameters():
+        value = nn.Parameter(value_of(name, weight), weight.requires_grad)
+        stand_ins[id(plain.get_parameter(name))] = value
+    for name, buffer in model.named_buffers():
+        stand_ins[id(plain.get_buffer(name))] = buffer
+    twin = copy.deepcopy(plain, stand_ins)
+
+    # Switches such as `training` and `mixed_precision` may have changed since it was sharded.
+    for theirs, module in zip(twin.modules(), model.modules(), strict=True):
+        for key, switch in vars(module).items():
+            if isinstance(switch, bool) and not key.startswith("_"):
+                setattr(theirs, key, switch)
+    return twin
+
+
+def _shape_only(name: str, weight: Tensor) -> Tensor:
+    return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+
+
+# ---- Single tensors ----------------------------------------------------------------------------
+
+
+def is_sharded(thing: Tensor | nn.Module) -> bool:
+    return isinstance(thing, DTensor | FSDPModule)
 
 
 def local(tensor: Any) -> Tensor:
@@ -32,10 +126,8 @@ def gathered(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def sliced_like(whole: Tensor, weight: Any) -> Tensor:
-    """This rank's slice of a tensor that has the shape of `weight`."""
-    if not is_sharded(weight) or whole.shape != weight.shape:
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+def sliced_like(tensor: Tensor, weight: Any) -> Tensor:
+    """This rank's slice of a whole tensor that has the shape of `weight`."""
+    if not is_sharded(weight) or tensor.shape != weight.shape:
+        return tensor
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -60,6 +60,7 @@ def test_each_stage_starts_where_it_should_and_no_test_prompt_is_trained_on(
         def spy(run, name, model, rows, task):
             tested = {row["prompt"] for row in task.tests}
             assert tested and not tested & {row["prompt"] for row in rows}
+            pretrained.read_weights(model[0].parameters())
             starts[name] = model[0].norm.weight.tolist()
             stage(run, name, model, rows, task)
             ends[name] = model[0].norm.weight.tolist()

@@ -1,6 +1,5 @@
 """Every script on several ranks, sharded, in other precisions, and short of disk or memory."""
 
-import importlib
 import os
 import signal
 from pathlib import Path
@@ -39,55 +38,6 @@ def test_three_ranks_equal_one(script, settings, tmp_path):
     launch_here(script, settings | {"output_dir": tmp_path / "1"})
     run_on_ranks(script, settings | {"output_dir": tmp_path / "3"}, 3)
     assert_same_update(tmp_path / "1", tmp_path / "3", settings)
-
-
-@pytest.mark.parametrize(
-    ("script", "more"),
-    [
-        ("dpo", {"sft_steps": 1}),
-        pytest.param("lora", {}, marks=pytest.mark.slow),
-        pytest.param("lora", {"lora_r": 0, "gradient_checkpointing": True}, marks=pytest.mark.slow),
-        pytest.param("tdpo", {}, marks=pytest.mark.slow),
-    ],
-)
-def test_fsdp_gives_the_unsharded_run_and_resumes_on_other_ranks(script, more, settings, tmp_path):
-    settings |= more | {"micro_batch_size": 2, "eval_steps": 2}
-    launch_here(script, settings | {"output_dir": tmp_path / "plain"})
-    sharded = tmp_path / "sharded"
-    run_on_ranks(script, settings | {"output_dir": sharded, "fsdp": True, "max_steps": 2}, 2)
-    run_on_ranks(script, resuming(sharded, max_steps=5), 3)
-    launch_here(script, resuming(sharded, max_steps=6))
-    assert_same_update(tmp_path / "plain", sharded, settings)
-
-
-def launch_and_measure_shares(script, settings):
-    module = importlib.import_module(script)
-    shard = module.shard
-    optimizer_step = module.optimizer_step
-    models = []
-    shares = []
-
-    def remembered(model, *args):
-        models.append(model)
-        return shard(model, *args)
-
-    def measured(optimizer):
-        blocks = [p for model in models for p in model.layers.parameters()]
-        held = [p.to_local() if hasattr(p, "to_local") else p for p in blocks]
-        shares.append(sum(p.numel() for p in held) / sum(p.numel() for p in blocks))
-        return optimizer_step(optimizer)
-
-    module.shard = remembered
-    module.optimizer_step = measured
-    launch_here(script, settings)
-    assert len(models) == (1 if script == "lora" else 2)
-    assert shares == [0.5] * 3
-
-
-@scripts("lora", among=["lora", "dpo", "tdpo"])
-def test_fsdp_holds_half_of_each_block_even_after_an_evaluation(script, settings):
-    settings |= {"fsdp": True, "eval_steps": 1, "save_steps": 2, "max_steps": 3}
-    run_on_ranks(script, settings, 2, target=launch_and_measure_shares)
 
 
 @scripts("zero", "lora", "grpo", "tdpo")

@@ -1,0 +1,156 @@
+"""What a rank of `grpo.py --fsdp` holds: measured on CPU ranks, and by formula for larger models.
+
+    python -m experiments.sharded_memory
+
+It trains two short steps in bf16, with gradient checkpointing, on each number of ranks. Their few
+tokens take next to no memory, so what is measured is the models. It needs Linux.
+"""
+
+import gc
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import tyro
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import common
+import grpo
+from common import ModelConfig, Row, Transformer
+from plumbing import data, files, pretrained, sharding
+from plumbing.messages import say, say_table
+
+QWEN_7B = ModelConfig(
+    vocab_size=152_064,
+    hidden_size=3584,
+    intermediate_size=18_944,
+    num_hidden_layers=28,
+    num_attention_heads=28,
+    num_key_value_heads=4,
+    model_type="qwen2",
+    tie_word_embeddings=False,
+)
+
+
+def formula(shape: ModelConfig, ranks: int) -> Row:
+    """The bytes on one rank. docs/scale.md explains each term."""
+    with torch.device("meta"):
+        model = Transformer(shape)
+    P = sum(weight.numel() for weight in model.parameters())
+    block = sum(weight.numel() for weight in model.layers[0].parameters())
+    E = P - len(model.layers) * block  # the embeddings and the head
+    if ranks == 1:  # nothing is sharded
+        return {"sampling": 16 * P, "update": 20 * P}
+
+    embeddings = model.embed_tokens.weight.numel()  # the gathered copy keeps these in fp32
+    return {
+        "sampling": 16 * P / ranks + 4 * E + 2 * P + 2 * embeddings,
+        "update": 20 * P / ranks + 4 * E,
+        "loading peak": 8 * P / ranks + 12 * E,
+        "step peak": 20 * P / ranks + 20 * E + 2 * P + 16 * block,
+    }
+
+
+def tensor_bytes() -> int:
+    """All that this process holds in tensors, found without asking the script where they are."""
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    with torch.no_grad():
+        storages = [sharding.local(t).untyped_storage() for t in tensors if not t.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def resident(field: str) -> int:
+    """VmRSS is the process's memory now, and VmHWM is the most that it has been."""
+    [kilobytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
+
+
+def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    found: Row = {}
+    read_problems = data.read_problems
+    generate = common.generate
+
+    def before_the_weights(*args: Any, **options: Any) -> Any:
+        found["process"] = resident("VmRSS")
+        return read_problems(*args, **options)
+
+    def before_training(*_: Any) -> Row:
+        found.setdefault("loading peak", resident("VmHWM") - found["process"])
+        return {}
+
+    def sampling(*args: Any) -> list:
+        found["sampling"] = tensor_bytes()  # the last step's stays, which has Adam's moments
+        return generate(*args)
+
+    def after_update(*_: Any) -> None:
+        found["update"] = tensor_bytes()  # the gradients are still there
+        found["step peak"] = resident("VmHWM") - found["process"]
+
+    config = grpo.Config(
+        model,
+        f"{folder}/rows.jsonl",
+        num_generations=2,
+        max_steps=2,
+        batch_size=4,
+        micro_batch_size=1,
+        max_completion_length=2,
+        output_dir=f"{folder}/run",
+        device="cpu",
+        dtype="bfloat16",
+        gradient_checkpointing=True,
+        fsdp=True,
+    )
+    with (
+        patch.object(data, "read_problems", before_the_weights),
+        patch.object(grpo, "evaluate", before_training),
+        patch.object(common, "generate", sampling),
+        register_optimizer_step_post_hook(after_update),
+    ):
+        grpo.train(config)
+    found["run peak"] = resident("VmHWM") - found["process"]  # with the saving
+    files.write_json(Path(folder, f"{rank}.json"), found)
+    dist.barrier()
+
+
+def measure(model: str, ranks: int) -> Row:
+    """Each figure's largest value over the ranks."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [{"prompt": f"{i}+1=", "answer": str(i + 1)} for i in range(9)]
+        files.write_rows(rows, Path(folder, "rows.jsonl"))
+        # Without this, the C library keeps freed blocks for itself, and they count as memory.
+        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+            torch.multiprocessing.spawn(one_rank, (ranks, model, folder), ranks)
+        each = [files.read_json(Path(folder, f"{rank}.json")) for rank in range(ranks)]
+    largest = {key: max(found[key] for found in each) for key in each[0]}
+    return largest | {"last rank's run peak": each[-1]["run peak"]}
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M",
+    ranks: tuple[int, ...] = (1, 2, 4),
+    output: Path = Path("docs/results/sharded_memory.json"),
+) -> None:
+    """Measure `model` on each number of `ranks`, and compare it with the formula."""
+    shape = pretrained.load(model, lazy=True)[0].config
+    results = {}
+    for count in ranks:
+        results[f"{count} ranks, measured"] = measure(model, count)
+        results[f"{count} ranks, formula"] = formula(shape, count)
+    results["Qwen2.5-7B on 8, formula"] = formula(QWEN_7B, 8)
+    files.write_json(output, {"model": model, "bytes": results})
+
+    table = {name: {key: size / 1e9 for key, size in row.items()} for name, row in results.items()}
+    say_table(table, columns=next(iter(table.values())))
+    say("Gigabytes on one rank. The peaks are on top of what the process took before any weights.")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
