@@ -14,6 +14,7 @@ V vocabulary.
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
@@ -83,10 +84,20 @@ def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: with q and k each turned by its position, q . k depends on their distance alone."""
-    a, b = x.chunk(2, dim=-1)
-    turned = [a * cos - b * sin, a * sin + b * cos]
-    return torch.cat(turned, dim=-1).to(x.dtype)
+    """RoPE: with q and k each turned by its position, q . k depends on their distance alone.
+
+    A head's halves (a, b) become (a cos - b sin, b cos + a sin).
+    """
+    if cos.size(-1) < x.size(-1):
+        cos, sin = for_both_halves(cos, sin)
+    x = x.contiguous()
+    swapped = x.roll(x.size(-1) // 2, dims=-1)  # (b, a)
+    return torch.addcmul(x * cos, swapped, sin).type_as(x)
+
+
+def for_both_halves(cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """(..., d / 2) -> (..., d). The model does this once, for all its layers."""
+    return [torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -104,14 +115,19 @@ def recomputed(f: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 class Linear(nn.Linear):
-    """nn.Linear, but up to twice as fast when a CPU decodes: few rows go as (W x^T)^T."""
+    """nn.Linear's x W^T, arranged in the ways that a CPU does best with decoding's few rows."""
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.shape[:-1]
-        if x.is_cuda or self.bias is not None or rows.numel() > 64:
+        if x.is_cuda or self.bias is not None or x.shape[:-1].numel() > 64:
             return super().forward(x)
-        transposed = self.weight @ x.reshape(-1, x.size(-1)).T
-        return transposed.T.contiguous().view(*rows, -1)
+
+        rows = x.reshape(-1, self.in_features)
+        if len(rows) <= 12 and self.out_features % 32 == 0 and not torch.is_grad_enabled():
+            slices = self.weight.view(-1, 32, self.in_features)  # each fits in the CPU's cache
+            out = torch.bmm(rows.expand(len(slices), -1, -1), slices.mT).transpose(0, 1)
+        else:
+            out = torch.mm(self.weight, rows.T).T
+        return out.reshape(*x.shape[:-1], self.out_features)
 
 
 class Attention(nn.Module):
@@ -214,7 +230,7 @@ class Transformer(nn.Module):
             rope = []
         else:
             angles = at[..., None, None] * rope_frequencies(self.config, ids.device)
-            rope = [angles.cos(), angles.sin()]  # (B, T, 1, d / 2)
+            rope = for_both_halves(angles.cos(), angles.sin())  # (B, T, 1, d)
 
         with self.autocast():
             for block in self.layers:
@@ -259,63 +275,101 @@ class KVCache:
     """Each layer's keys and values for the tokens so far.
 
     A token never sees those after it, so its keys and values never change. With them kept, the
-    model runs on each new token alone. The cache has a row per completion, and a slot per token:
+    model runs on each new token alone. P prompts are kept once, for their G samples to share:
 
-        a b c | x y _ _       the prompts, padded to one width,
-        d . . | z w _ _       and then the new tokens, which all rows write in the same slot
+        a b c | x y _ _       a sample attends to its prompt, which is padded to width T,
+              | z w _ _       and then to the t tokens of its own
+        d . . | u v _ _
+              | u x _ _
     """
 
-    def __init__(self, lengths: Tensor, samples: int, max_new_tokens: int) -> None:
-        self.samples = samples
-        self.max_new_tokens = max_new_tokens
-        self.layers: list[Tensor] = []  # each (2, B, H, slots, d): keys, and values
-        self.used = int(lengths.max())  # slots
-
-        lengths = lengths.repeat_interleave(samples)[:, None]  # (B, 1)
-        slots = torch.arange(self.used + max_new_tokens, device=lengths.device)
-        self.is_real = (slots < lengths) | (slots >= self.used)  # (B, slots), false on padding
-        self.positions = lengths - 1  # (B, 1), of each row's last token
+    def __init__(self, lengths: Tensor, width: int, samples: int, max_new_tokens: int) -> None:
+        self.room = (samples, max_new_tokens)
+        self.shared: list[Tensor] = []  # per layer (2, P, H, T, d): the prompts' keys, and values
+        self.own: list[Tensor] = []  # per layer (2, P, H, G, max_new_tokens, d)
+        self.lengths = lengths[:, None]  # (P, 1)
+        self.is_padding = torch.arange(width, device=lengths.device) >= self.lengths  # (P, T)
+        self.t = 0
 
     def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention over the prompts. Each runs once, and all its samples get a copy."""
-        both = torch.stack([k, v]).transpose(2, 3)  # (2, prompts, H, T, d)
-        with_room = F.pad(both, (0, 0, 0, self.max_new_tokens))
-        self.layers.append(with_room.repeat_interleave(self.samples, dim=1))
+        """Attention over the prompts, (P, T, H, d)."""
+        P, _, H, d = k.shape
+        self.shared.append(torch.stack([k, v]).transpose(2, 3).contiguous())
+        self.own.append(k.new_empty(2, P, H, *self.room, d))
         return attention(q, k, v)
 
-    def advance(self) -> None:
-        self.used += 1
-        self.positions = self.positions + 1
+    def advance(self) -> Tensor:
+        """Begin a new token in every sample. Returns its position (P, 1)."""
+        self.t += 1
+        H = self.own[0].size(2)
+        self.mask = torch.where(self.is_padding, -math.inf, 0).repeat_interleave(H, 0)[:, None]
+        return self.lengths + (self.t - 1)
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention from one new token per row, (B, 1, H, d), to the whole row."""
-        keys, values = self.layers[layer][:, :, :, : self.used]  # views into the cache
-        keys[:, :, -1] = k[:, 0]
-        values[:, :, -1] = v[:, 0]
-        mask = self.is_real[:, None, None, : self.used]
-        # Query heads that share keys go in together, so that those keys are read only once.
-        B, _, kv_heads, d = k.shape
-        grouped = q.view(B, kv_heads, -1, d)
-        return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(q.shape)
+        """Attention from each sample's new token, (P, G, H, d), to its prompt and its own."""
+        P, G, H, d = k.shape
+        own = self.own[layer][..., : self.t, :]  # a view into the cache
+        own[..., -1, :] = torch.stack([k, v]).transpose(2, 3)
+        own_keys, own_values = own.flatten(1, 3)  # (P H G, t, d)
+        prompt_keys, prompt_values = self.shared[layer].flatten(1, 2)  # (P H, T, d)
 
-    def keep(self, rows: list[int]) -> None:
-        self.is_real = self.is_real[rows]
-        self.positions = self.positions[rows]
-        for layer in range(len(self.layers)):
-            self.layers[layer] = self.layers[layer][:, rows].contiguous()
+        # Queries that share keys go in together, so that those keys are read only once.
+        # A sample has n query heads for each head of keys, and a prompt G times as many.
+        queries = q.view(P, G, H, -1).transpose(1, 2).float() / math.sqrt(d)
+        by_prompt = queries.reshape(P * H, -1, d)  # (P H, G n, d)
+        by_sample = by_prompt.view(P * H * G, -1, d)  # (P H G, n, d)
+        with torch.autocast(q.device.type, enabled=False):  # scores can be too large for bf16
+            on_prompt = torch.baddbmm(self.mask, by_prompt, prompt_keys.float().mT)
+            on_own = torch.bmm(by_sample, own_keys.float().mT)
+
+        # One softmax spans the two parts.
+        T = on_prompt.size(-1)
+        scores = torch.cat([on_prompt.view(P * H * G, -1, T), on_own], dim=-1)  # (P H G, n, T + t)
+        prompt_weights, own_weights = scores.softmax(-1).type_as(v).split([T, self.t], dim=-1)
+        from_own = torch.bmm(own_weights, own_values).view_as(by_prompt)
+        out = torch.baddbmm(from_own, prompt_weights.view_as(on_prompt), prompt_values)
+        return out.view(P, H, G, -1).transpose(1, 2).reshape(q.shape)
+
+    def keep(self, prompts: Tensor, samples: Tensor) -> None:
+        """Drop all but some prompts (P,), and some samples (P, G) of each."""
+        self.lengths = self.lengths[prompts]
+        self.is_padding = self.is_padding[prompts]
+        for layer, own in enumerate(self.own):
+            self.shared[layer] = self.shared[layer][:, prompts].contiguous()
+            kept = own.transpose(2, 3)[:, prompts[:, None], samples]
+            self.own[layer] = kept.transpose(2, 3).contiguous()
 
 
 def pick_tokens(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
-    """Draw from softmax(logits / temperature), (B, V) -> (B,), given a uniform draw per row."""
+    """Draw from softmax(logits / temperature), (..., V) -> (...), given uniform draws (...)."""
     if temperature == 0:
         return logits.argmax(-1)
     # Take the first token at which the cumulative probability passes the draw.
     cumulative = (logits / temperature).softmax(-1).cumsum(-1)
-    threshold = uniform[:, None] * cumulative[:, -1:]  # the total is 1 but for rounding
-    return (cumulative[:, :-1] <= threshold).sum(-1)
+    threshold = uniform[..., None] * cumulative[..., -1:]  # the total is 1 but for rounding
+    tokens = torch.searchsorted(cumulative, threshold, right=True)
+    return tokens.squeeze(-1).clamp(max=logits.size(-1) - 1)
 
 
-@torch.no_grad()
+@contextmanager
+def cast_once(model: Transformer) -> Iterator[None]:
+    """Lend the linear layers bf16 weights, which autocast would make again for every token."""
+    originals = []
+    for layer in model.modules():
+        is_linear = not isinstance(layer, nn.Embedding | nn.LayerNorm | nn.RMSNorm)
+        is_gpt2_head = layer is model.lm_head and model.config.gpt2
+        if model.mixed_precision and is_linear and not is_gpt2_head:
+            originals += [(layer, *named) for named in layer.named_parameters(recurse=False)]
+    try:
+        for layer, name, weight in originals:
+            setattr(layer, name, nn.Parameter(weight.bfloat16(), requires_grad=False))
+        yield
+    finally:
+        for layer, name, weight in originals:
+            setattr(layer, name, weight)
+
+
+@torch.inference_mode()
 def generate(
     model: Transformer,
     prompts: Sequence[Ids],
@@ -326,40 +380,52 @@ def generate(
     samples: int = 1,
 ) -> list[Ids]:
     """`samples` completions of each prompt in turn. One that ended includes its stop token."""
+    device = model.device
     # A prompt's random draws come from its own seed, whatever its batch or rank.
     shape = (samples, max_new_tokens)
     draws = [np.random.default_rng(seed).random(shape, np.float32) for seed in seeds]
-    uniform = torch.from_numpy(np.concatenate(draws)).to(model.device)  # (B, max_new_tokens)
+    uniform = torch.from_numpy(np.concatenate(draws)).to(device)  # (P * G, max_new_tokens)
+    written = torch.full(uniform.shape, -1, device=device)  # -1 after a completion's end
+    rows = torch.arange(len(written), device=device).view(-1, samples)  # (P, G), being written
+    ended = torch.zeros_like(rows, dtype=torch.bool)
+    stops = torch.tensor(stop_ids, device=device)
 
-    ids = pad(prompts, 0).to(model.device)
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-    cache = KVCache(lengths, samples, max_new_tokens)
-    completions: list[Ids] = [[] for _ in uniform]
-    rows = list(range(len(completions)))  # the completion that each row of the cache extends
+    ids = pad(prompts, 0).to(device)
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    cache = KVCache(lengths, ids.size(1), samples, max_new_tokens)
 
-    with model.autocast():  # one context for the whole loop, so that weights are cast once
+    with cast_once(model):
         states = model(ids, None, cache.prefill)
         states = states[range(len(ids)), lengths - 1]  # at each prompt's last token
-        states = states.repeat_interleave(samples, dim=0)  # (B, D)
+        states = states[:, None].expand(-1, samples, -1)  # (P, G, D)
 
         for t in range(max_new_tokens):
-            tokens = pick_tokens(model.logits(states), uniform[rows, t], temperature)
-            for row, token in zip(rows, tokens.tolist(), strict=True):
-                # A row that has ended stays in the batch, unheard, until it is dropped below.
-                if t == 0 or completions[row][-1] not in stop_ids:
-                    completions[row].append(token)
-
-            going = [i for i, row in enumerate(rows) if completions[row][-1] not in stop_ids]
-            if not going or t + 1 == max_new_tokens:
+            tokens = pick_tokens(model.logits(states), uniform[rows, t], temperature)  # (P, G)
+            written[rows, t] = tokens.masked_fill(ended, -1)
+            ended |= (tokens[..., None] == stops).any(-1)
+            if t + 1 == max_new_tokens:
                 break
-            if len(going) <= 0.75 * len(rows):  # enough rows have ended to pay for a copy
-                rows = [rows[i] for i in going]
-                tokens = tokens[going]
-                cache.keep(going)
 
-            cache.advance()
-            states = model(tokens[:, None], cache.positions, cache.decode)[:, 0]
-    return completions
+            if t % 8 == 7:  # only now and then, since a GPU must stop and wait for us to look
+                kept_prompts, kept_samples = still_going(ended)
+                if len(kept_prompts) == 0:
+                    break
+                if kept_samples.numel() <= 0.75 * rows.numel():  # enough have ended to pay for it
+                    cache.keep(kept_prompts, kept_samples)
+                    kept = (kept_prompts[:, None], kept_samples)
+                    rows, tokens, ended = rows[kept], tokens[kept], ended[kept]
+
+            states = model(tokens, cache.advance(), cache.decode)
+    return [[token for token in row if token >= 0] for row in written.tolist()]
+
+
+def still_going(ended: Tensor) -> tuple[Tensor, Tensor]:
+    """From `ended` (P, G): the prompts that are unfinished, and equally many samples of each."""
+    on_host = ended.cpu()
+    going = (~on_host).sum(1)  # (P,)
+    prompts = going.nonzero().flatten()
+    samples = on_host[prompts].argsort(dim=1, stable=True)[:, : going.max()]  # unfinished first
+    return prompts.to(ended.device), samples.to(ended.device)
 
 
 # ---- Log-probabilities -------------------------------------------------------------------------
@@ -423,7 +489,8 @@ def completion_states(model: Transformer, prompts: Sequence[Ids], tails: Sequenc
 
 def token_logps(model: Transformer, states: Tensor, targets: Tensor) -> Tensor:
     """States (N, D), and the token (N,) that follows each, to its log-probability (N,)."""
-    size = 2**25 // model.config.vocab_size  # tokens whose logits take 128 MB
+    most_logits = 2**28 if states.is_cuda else 2**25  # 1 GB on a GPU, and 128 MB on a CPU
+    size = most_logits // model.config.vocab_size  # tokens
     if len(states) <= size:
         return -F.cross_entropy(model.logits(states), targets, reduction="none")
 
