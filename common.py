@@ -90,7 +90,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     if cos.size(-1) < x.size(-1):
         cos, sin = for_both_halves(cos, sin)
-    x = x.contiguous()
     swapped = x.roll(x.size(-1) // 2, dims=-1)  # (b, a)
     return torch.addcmul(x * cos, swapped, sin).type_as(x)
 
@@ -156,8 +155,8 @@ class Attention(nn.Module):
             q = self.q_norm(q.type_as(x)).type_as(v)
             k = self.k_norm(k.type_as(x)).type_as(v)
         if rope:
-            q = rotate(q, *rope)
-            k = rotate(k, *rope)
+            both = rotate(torch.cat([q, k], dim=-2), *rope)  # all their heads in one go
+            q, k = both.split([q.size(-2), k.size(-2)], dim=-2)
         out = attend(self.layer, q, k, v) if attend else attention(q, k, v)
         return self.o_proj(out.flatten(2))  # (B, T, D)
 
@@ -283,26 +282,28 @@ class KVCache:
               | u x _ _
     """
 
-    def __init__(self, lengths: Tensor, width: int, samples: int, max_new_tokens: int) -> None:
+    def __init__(self, lengths: Tensor, heads: int, samples: int, max_new_tokens: int) -> None:
         self.room = (samples, max_new_tokens)
-        self.shared: list[Tensor] = []  # per layer (2, P, H, T, d): the prompts' keys, and values
-        self.own: list[Tensor] = []  # per layer (2, P, H, G, max_new_tokens, d)
-        self.lengths = lengths[:, None]  # (P, 1)
-        self.is_padding = torch.arange(width, device=lengths.device) >= self.lengths  # (P, T)
+        self.prompt_keys: list[Tensor] = []  # per layer (P H, T, d)
+        self.prompt_values: list[Tensor] = []
+        self.own: list[Tensor] = []  # per layer (2, P, H, G, max_new_tokens, d): keys, and values
         self.t = 0
+        self.lengths = lengths[:, None]  # (P, 1)
+        is_real = torch.arange(int(lengths.max()), device=lengths.device) < self.lengths  # (P, T)
+        mask = torch.where(is_real, 0, -math.inf)  # added to scores, it hides the padding
+        self.mask = mask.repeat_interleave(heads, dim=0)[:, None]  # (P H, 1, T)
 
     def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention over the prompts, (P, T, H, d)."""
         P, _, H, d = k.shape
-        self.shared.append(torch.stack([k, v]).transpose(2, 3).contiguous())
+        self.prompt_keys.append(k.transpose(1, 2).contiguous().flatten(0, 1).float())
+        self.prompt_values.append(v.transpose(1, 2).contiguous().flatten(0, 1))
         self.own.append(k.new_empty(2, P, H, *self.room, d))
         return attention(q, k, v)
 
     def advance(self) -> Tensor:
         """Begin a new token in every sample. Returns its position (P, 1)."""
         self.t += 1
-        H = self.own[0].size(2)
-        self.mask = torch.where(self.is_padding, -math.inf, 0).repeat_interleave(H, 0)[:, None]
         return self.lengths + (self.t - 1)
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -311,7 +312,6 @@ class KVCache:
         own = self.own[layer][..., : self.t, :]  # a view into the cache
         own[..., -1, :] = torch.stack([k, v]).transpose(2, 3)
         own_keys, own_values = own.flatten(1, 3)  # (P H G, t, d)
-        prompt_keys, prompt_values = self.shared[layer].flatten(1, 2)  # (P H, T, d)
 
         # Queries that share keys go in together, so that those keys are read only once.
         # A sample has n query heads for each head of keys, and a prompt G times as many.
@@ -319,7 +319,7 @@ class KVCache:
         by_prompt = queries.reshape(P * H, -1, d)  # (P H, G n, d)
         by_sample = by_prompt.view(P * H * G, -1, d)  # (P H G, n, d)
         with torch.autocast(q.device.type, enabled=False):  # scores can be too large for bf16
-            on_prompt = torch.baddbmm(self.mask, by_prompt, prompt_keys.float().mT)
+            on_prompt = torch.baddbmm(self.mask, by_prompt, self.prompt_keys[layer].mT)
             on_own = torch.bmm(by_sample, own_keys.float().mT)
 
         # One softmax spans the two parts.
@@ -327,15 +327,18 @@ class KVCache:
         scores = torch.cat([on_prompt.view(P * H * G, -1, T), on_own], dim=-1)  # (P H G, n, T + t)
         prompt_weights, own_weights = scores.softmax(-1).type_as(v).split([T, self.t], dim=-1)
         from_own = torch.bmm(own_weights, own_values).view_as(by_prompt)
-        out = torch.baddbmm(from_own, prompt_weights.view_as(on_prompt), prompt_values)
+        out = torch.baddbmm(from_own, prompt_weights.view_as(on_prompt), self.prompt_values[layer])
         return out.view(P, H, G, -1).transpose(1, 2).reshape(q.shape)
 
     def keep(self, prompts: Tensor, samples: Tensor) -> None:
         """Drop all but some prompts (P,), and some samples (P, G) of each."""
+        H = self.own[0].size(2)
+        heads = (H * prompts[:, None] + torch.arange(H, device=prompts.device)).flatten()
+        self.mask = self.mask[heads]
         self.lengths = self.lengths[prompts]
-        self.is_padding = self.is_padding[prompts]
         for layer, own in enumerate(self.own):
-            self.shared[layer] = self.shared[layer][:, prompts].contiguous()
+            self.prompt_keys[layer] = self.prompt_keys[layer][heads]
+            self.prompt_values[layer] = self.prompt_values[layer][heads]
             kept = own.transpose(2, 3)[:, prompts[:, None], samples]
             self.own[layer] = kept.transpose(2, 3).contiguous()
 
@@ -354,12 +357,16 @@ def pick_tokens(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
 @contextmanager
 def cast_once(model: Transformer) -> Iterator[None]:
     """Lend the linear layers bf16 weights, which autocast would make again for every token."""
+    stay_fp32 = [model.embed_tokens, model.embed_positions]
+    if model.config.gpt2:
+        stay_fp32.append(model.lm_head)
+
     originals = []
     for layer in model.modules():
-        is_linear = not isinstance(layer, nn.Embedding | nn.LayerNorm | nn.RMSNorm)
-        is_gpt2_head = layer is model.lm_head and model.config.gpt2
-        if model.mixed_precision and is_linear and not is_gpt2_head:
-            originals += [(layer, *named) for named in layer.named_parameters(recurse=False)]
+        weights = dict(layer.named_parameters(recurse=False))
+        has_matrix = any(type(w) is nn.Parameter and w.ndim == 2 for w in weights.values())
+        if model.mixed_precision and has_matrix and layer not in stay_fp32:
+            originals += [(layer, name, weight) for name, weight in weights.items()]
     try:
         for layer, name, weight in originals:
             setattr(layer, name, nn.Parameter(weight.bfloat16(), requires_grad=False))
@@ -392,7 +399,7 @@ def generate(
 
     ids = pad(prompts, 0).to(device)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    cache = KVCache(lengths, ids.size(1), samples, max_new_tokens)
+    cache = KVCache(lengths, model.config.num_key_value_heads, samples, max_new_tokens)
 
     with cast_once(model):
         states = model(ids, None, cache.prefill)

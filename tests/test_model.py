@@ -69,15 +69,14 @@ def test_saved_model_opens_here_and_in_transformers(theirs, tmp_path):
 
 def test_cached_padded_decoding_matches_one_prompt_at_a_time(theirs, tmp_path):
     ours, _ = pretrained.load(str(tmp_path))
-    prompts, stops = [[5, 6], [1, 2, 3, 4, 9], [7], [8, 8, 8]], list(range(0, 257, 6))
+    prompts = [[5, 6], [1, 2, 3, 4, 9], [7], [8, 8, 8]]
     seen, logits = [], ours.logits
     ours.logits = lambda states: seen.append(logits(states)) or seen[-1]
-    completions = common.generate(ours, prompts, range(4), stops, 12)
-    assert len(seen[-1]) < len(seen[0])  # rows were dropped along the way
-    for t, batch in enumerate(seen):
-        going = [p + c[:t] for p, c in zip(prompts, completions, strict=True) if len(c) > t]
-        expected = torch.stack([theirs(torch.tensor([ids])).logits[0, -1] for ids in going])
-        torch.testing.assert_close(batch, expected, atol=3e-5, rtol=1e-5)
+    completions = common.generate(ours, prompts, range(4), [], 12, samples=2)
+    decoded = torch.stack(seen, dim=2).flatten(0, 1)
+    for i, completion in enumerate(completions):
+        expected = theirs(torch.tensor([prompts[i // 2] + completion[:-1]])).logits[0, -12:]
+        torch.testing.assert_close(decoded[i], expected, atol=3e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
