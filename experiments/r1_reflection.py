@@ -25,7 +25,7 @@ def main(stage: Path, /, words: tuple[str, ...] = WORDS) -> None:
         raise SystemExit(f"error: {stage} holds no traces: name an RL stage's folder")
     figure, [axes] = panels(1)
     axes.plot([*rates], [*rates.values()])
-    axes.set(xlabel="step", ylabel="reflective words in 1,000")
+    axes.set(xlabel="step", ylabel="reflective words per 1,000 words")
     keep(figure, rates, stage / "reflection")
 
 

@@ -22,6 +22,7 @@ def test_majority_and_pass_by_hand():
     assert grpo_pass_at_k.majority_and_pass(answers, 1, 4) == (0.5, 1.0)
 
 
+@pytest.mark.slow
 def test_the_grpo_figures_are_drawn_from_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(grpo, "TOY_STEPS", 5)
     for key in "batch_size", "eval_size", "max_completion_length":
@@ -44,6 +45,7 @@ def test_forward_kl_covers_both_modes_and_reverse_kl_picks_one():
     assert kl_direction.fit(forward=False) == pytest.approx((2.5, 0.6), abs=0.02)
 
 
+@pytest.mark.slow
 def test_no_run_lies_above_the_exact_frontier(tmp_path):
     dpo_frontier.main((0,), (0.5,), 10, tmp_path / "frontier")
     results = files.read_json(tmp_path / "frontier.json")
@@ -51,6 +53,7 @@ def test_no_run_lies_above_the_exact_frontier(tmp_path):
     assert all(0 < r["exact/share_of_best_gain"] <= 1 for r in results)
 
 
+@pytest.mark.slow
 def test_the_sentiment_experiment_follows_its_judge(tiny, tmp_path, monkeypatch):
     def judge(texts):
         return [text.count("3") / 8 for text in texts]

@@ -18,7 +18,7 @@ import torch
 from helpers import ROOT
 
 WALKTHROUGHS = sorted(ROOT.glob("docs/walkthroughs/*.md"))
-PAGES = WALKTHROUGHS + sorted(ROOT.glob("docs/course.md"))
+PAGES = [*WALKTHROUGHS, ROOT / "docs/course.md", ROOT / "README.md"]
 BLOCK = re.compile(
     r"(?:^<!-- quoted from (?P<source>\S+) -->\n)?"
     r"^```python\n(?P<code>.*?)^```$"
