@@ -117,15 +117,17 @@ class Linear(nn.Linear):
     """nn.Linear's x W^T, arranged in the ways that a CPU does best with decoding's few rows."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or self.bias is not None or x.shape[:-1].numel() > 64:
+        is_sampling = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        if not (is_sampling and x.is_cpu and self.bias is None and x.shape[:-1].numel() <= 64):
             return super().forward(x)
 
+        weight = self.weight
         rows = x.reshape(-1, self.in_features)
-        if len(rows) <= 12 and self.out_features % 32 == 0 and not torch.is_grad_enabled():
-            slices = self.weight.view(-1, 32, self.in_features)  # each fits in the CPU's cache
+        if len(rows) <= 12 and self.out_features % 32 == 0 and weight.dtype == torch.float32:
+            slices = weight.view(-1, 32, self.in_features)  # each fits in the CPU's cache
             out = torch.bmm(rows.expand(len(slices), -1, -1), slices.mT).transpose(0, 1)
         else:
-            out = torch.mm(self.weight, rows.T).T
+            out = torch.mm(weight, rows.T).T
         return out.reshape(*x.shape[:-1], self.out_features)
 
 
@@ -243,7 +245,7 @@ class Transformer(nn.Module):
         """States (..., D) to scores for the next token (..., V), in fp32."""
         # GPT-2's logits lie near -100, where bf16 can only step by 0.5.
         with self.autocast(allow=not self.config.gpt2):
-            return self.lm_head(states).float()
+            return self.lm_head(states).float().contiguous()
 
     def autocast(self, allow: bool = True) -> torch.autocast:
         """Matrix products may run in bf16. Weights stay fp32, or small updates would round away."""
@@ -280,6 +282,8 @@ class KVCache:
               | z w _ _       and then to the t tokens of its own
         d . . | u v _ _
               | u x _ _
+
+    Here H counts the heads of keys and values, and each of those serves n heads of queries.
     """
 
     def __init__(self, lengths: Tensor, heads: int, samples: int, max_new_tokens: int) -> None:
@@ -307,22 +311,22 @@ class KVCache:
         return self.lengths + (self.t - 1)
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention from each sample's new token, (P, G, H, d), to its prompt and its own."""
+        """Attention from each sample's new token: q is (P, G, H n, d), and k and v (P, G, H, d)."""
         P, G, H, d = k.shape
         own = self.own[layer][..., : self.t, :]  # a view into the cache
         own[..., -1, :] = torch.stack([k, v]).transpose(2, 3)
         own_keys, own_values = own.flatten(1, 3)  # (P H G, t, d)
 
         # Queries that share keys go in together, so that those keys are read only once.
-        # A sample has n query heads for each head of keys, and a prompt G times as many.
+        # A prompt's keys serve G n queries, and a sample's own keys serve n.
         queries = q.view(P, G, H, -1).transpose(1, 2).float() / math.sqrt(d)
         by_prompt = queries.reshape(P * H, -1, d)  # (P H, G n, d)
-        by_sample = by_prompt.view(P * H * G, -1, d)  # (P H G, n, d)
+        by_sample = by_prompt.reshape(P * H * G, -1, d)  # (P H G, n, d)
         with torch.autocast(q.device.type, enabled=False):  # scores can be too large for bf16
-            on_prompt = torch.baddbmm(self.mask, by_prompt, self.prompt_keys[layer].mT)
+            on_prompt = torch.baddbmm(self.mask, by_prompt, self.prompt_keys[layer].mT)  # m + q k^T
             on_own = torch.bmm(by_sample, own_keys.float().mT)
 
-        # One softmax spans the two parts.
+        # One softmax spans the two parts, and then their weighted values are added up.
         T = on_prompt.size(-1)
         scores = torch.cat([on_prompt.view(P * H * G, -1, T), on_own], dim=-1)  # (P H G, n, T + t)
         prompt_weights, own_weights = scores.softmax(-1).type_as(v).split([T, self.t], dim=-1)
@@ -332,7 +336,7 @@ class KVCache:
 
     def keep(self, prompts: Tensor, samples: Tensor) -> None:
         """Drop all but some prompts (P,), and some samples (P, G) of each."""
-        H = self.own[0].size(2)
+        H = self.own[0].size(2)  # in (P H, ...), prompt p has the H rows from p H on
         heads = (H * prompts[:, None] + torch.arange(H, device=prompts.device)).flatten()
         self.mask = self.mask[heads]
         self.lengths = self.lengths[prompts]
@@ -364,6 +368,7 @@ def cast_once(model: Transformer) -> Iterator[None]:
     originals = []
     for layer in model.modules():
         weights = dict(layer.named_parameters(recurse=False))
+        # FSDP's slices are of another type, and are left alone.
         has_matrix = any(type(w) is nn.Parameter and w.ndim == 2 for w in weights.values())
         if model.mixed_precision and has_matrix and layer not in stay_fp32:
             originals += [(layer, name, weight) for name, weight in weights.items()]
@@ -376,7 +381,6 @@ def cast_once(model: Transformer) -> Iterator[None]:
             setattr(layer, name, weight)
 
 
-@torch.inference_mode()
 def generate(
     model: Transformer,
     prompts: Sequence[Ids],
@@ -393,15 +397,17 @@ def generate(
     draws = [np.random.default_rng(seed).random(shape, np.float32) for seed in seeds]
     uniform = torch.from_numpy(np.concatenate(draws)).to(device)  # (P * G, max_new_tokens)
     written = torch.full(uniform.shape, -1, device=device)  # -1 after a completion's end
-    rows = torch.arange(len(written), device=device).view(-1, samples)  # (P, G), being written
+    rows = torch.arange(len(written), device=device).view(-1, samples)  # (P, G): which is whose
     ended = torch.zeros_like(rows, dtype=torch.bool)
-    stops = torch.tensor(stop_ids, device=device)
+    stops = torch.tensor(list(stop_ids), dtype=torch.long, device=device)
 
     ids = pad(prompts, 0).to(device)
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     cache = KVCache(lengths, model.config.num_key_value_heads, samples, max_new_tokens)
 
-    with cast_once(model):
+    # Inference mode is a faster no_grad, but what FSDP gathers in it could not be trained later.
+    is_sharded = hasattr(model, "unshard")
+    with torch.inference_mode(not is_sharded), torch.no_grad(), cast_once(model):
         states = model(ids, None, cache.prefill)
         states = states[range(len(ids)), lengths - 1]  # at each prompt's last token
         states = states[:, None].expand(-1, samples, -1)  # (P, G, D)
@@ -422,12 +428,17 @@ def generate(
                     kept = (kept_prompts[:, None], kept_samples)
                     rows, tokens, ended = rows[kept], tokens[kept], ended[kept]
 
-            states = model(tokens, cache.advance(), cache.decode)
+            # The model takes (P, G) for its (B, T). Only attention could tell, and that is ours.
+            positions = cache.advance().masked_fill(ended, 0)  # or those might pass the context
+            states = model(tokens, positions, cache.decode)
     return [[token for token in row if token >= 0] for row in written.tolist()]
 
 
 def still_going(ended: Tensor) -> tuple[Tensor, Tensor]:
-    """From `ended` (P, G): the prompts that are unfinished, and equally many samples of each."""
+    """The unfinished prompts (P,), and which samples (P, G) of each to keep.
+
+    Each keeps as many as the busiest has left, so some that have ended stay to fill the grid.
+    """
     on_host = ended.cpu()
     going = (~on_host).sum(1)  # (P,)
     prompts = going.nonzero().flatten()

@@ -1,6 +1,8 @@
 """Decoding's fast paths against the plain ones, and the counts that predict a GPU's speed."""
 
 from collections import Counter
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,9 +18,9 @@ PROMPTS = [[5, 9, 2, 7, 1], [3], [8, 8, 4]]
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 
 
-def make_model(family="llama", layers=2, vocabulary=32):
+def make_model(family="llama", layers=2, vocabulary=32, kv_heads=2):
     torch.manual_seed(0)
-    kv_heads = 4 if family == "gpt2" else 2
+    kv_heads = 4 if family == "gpt2" else kv_heads
     shape = common.ModelConfig(vocabulary, 32, 64, layers, 4, kv_heads, model_type=family)
     model = common.Transformer(shape).eval()
     for weight in model.parameters():  # large enough for attention to matter
@@ -63,6 +65,23 @@ def test_groups_that_end_at_different_times_get_the_plain_samples(family):
     assert found == expected
 
 
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1], [[3]]])
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_a_batch_of_any_shape_gets_the_plain_samples(prompts, samples, kv_heads):
+    model = make_model(kv_heads=kv_heads)
+    expected = []
+    for seed, prompt in enumerate(prompts):
+        for draws in np.random.default_rng(seed).random((samples, 6), np.float32):
+            expected.append(plain_sample(model, prompt, draws, [], 1.0))
+    assert common.generate(model, prompts, range(len(prompts)), set(), 6, 1.0, samples) == expected
+
+
+def test_a_completion_that_has_ended_does_not_run_past_the_context():
+    [completion] = common.generate(make_model("gpt2"), [[1] * 1022], [0], range(32), 50)
+    assert len(completion) == 1
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.2)])
 def test_decoding_computes_the_states_of_a_whole_pass(family, bf16, tolerance):
@@ -96,15 +115,9 @@ def test_the_weights_are_given_back_when_sampling_fails():
 @pytest.mark.parametrize("width", [64, 50])
 def test_every_arrangement_of_a_product_is_the_plain_one(shape, width):
     layer = common.Linear(24, width, bias=False)
-    x = torch.randn(*shape, 24, requires_grad=True)
-    expected = F.linear(x, layer.weight)
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x), expected)
-
-    upstream = torch.randn_like(expected)
-    gradients = torch.autograd.grad(layer(x), [x, layer.weight], upstream)
-    plain = torch.autograd.grad(expected, [x, layer.weight], upstream)
-    torch.testing.assert_close(gradients, plain)
+    x = torch.randn(*shape, 24)
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(x), F.linear(x, layer.weight))
 
 
 def test_rope_multiplies_each_pair_by_a_complex_unit():
@@ -189,9 +202,9 @@ def operations_per_layer(bf16):
     def count(layers, tokens):
         model = make_model(layers=layers)
         model.mixed_precision = bf16
-        generate = common.generate.__wrapped__  # inference mode would hide a norm's parts
-        with torch.no_grad(), Operations(model) as operations:
-            generate(model, PROMPTS, [1, 2, 3], [], tokens, 1.0, 24)  # too many rows to rearrange
+        # Inference mode would count a norm as one operation, however many it takes.
+        with patch.object(torch, "inference_mode", nullcontext), Operations(model) as operations:
+            common.generate(model, PROMPTS, [1, 2, 3], [], tokens, 1.0, 24)
         return operations.count
 
     return (count(3, 3) - count(3, 2)) - (count(2, 3) - count(2, 2))
