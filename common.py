@@ -592,10 +592,11 @@ def gradient_buckets(weights: Sequence[Tensor], size: int = 2**25) -> Iterator[T
     groups: list[list[Tensor]] = []
     filled = math.inf  # so that the first gradient starts a group
     for weight in weights:
-        if hasattr(weight, "device_mesh"):  # it is sharded, and FSDP has added it up in backward
-            continue
         if weight.grad is None:  # this rank had no share of the batch
             weight.grad = torch.zeros_like(weight)
+        if hasattr(weight, "device_mesh"):  # it is sharded, and FSDP has taken the ranks' mean
+            weight.grad *= world_size()  # which makes that their sum, with nothing left to send
+            continue
         if filled + weight.numel() > size:
             groups.append([])
             filled = 0

@@ -33,6 +33,7 @@ def place(model: Transformer, device: torch.device | None, config: Any) -> Trans
     model.mixed_precision = config.dtype == "bfloat16"
     model.gradient_checkpointing = config.gradient_checkpointing
     if config.compile:
+        torch._dynamo.config.recompile_limit = 32  # sampling and training take over the usual 8
         for block in model.layers:  # the MLPs only: attention's shapes change too often
             block.get_submodule("mlp").compile(dynamic=True)
 

@@ -38,10 +38,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
                 weight.data = weight.data.to(device)
                 dist.broadcast(weight.detach(), src=0)
         pretrained.read_weights(weights, device)
-
-        sharded = fully_shard(module, mesh=mesh)
-        sharded.set_gradient_divide_factor(1)  # the scripts want the ranks' sum, not their mean
-        sharded.set_force_sum_reduction_for_comms(True)  # gloo has no other kind of sum
+        fully_shard(module, mesh=mesh)
 
 
 def copy_of(model: Transformer) -> Transformer:
