@@ -40,7 +40,7 @@ def ours(work: Work, _: str, turn: Turn) -> None:
         **work.our_settings(),
     )
     policy, tokenizer = pretrained.load(work.model)
-    devices.place(policy, torch.device(work.device), config)
+    devices.place(policy, devices.pick_device(work.device), config)
     reward = instructgpt.RewardModel(copy.deepcopy(policy))
     value = instructgpt.RewardModel(copy.deepcopy(policy))
     models = instructgpt.Models(tokenizer, policy, reward, copy.deepcopy(policy), value)

@@ -11,7 +11,7 @@ import common
 from common import Ids
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import files, pretrained
+from plumbing import devices, files, pretrained
 from plumbing.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256)
@@ -32,7 +32,7 @@ def fingerprint(work: Work, replies: list[Ids]) -> dict[str, float]:
 
 def ours(work: Work, _: str, turn: Turn) -> None:
     model, tokenizer = pretrained.load(work.model)
-    model.to(work.device)
+    model.to(devices.pick_device(work.device))
     model.mixed_precision = work.dtype == "bfloat16"
     first, *rest = batches(work, tokenizer)
     seeds = range(work.rows)

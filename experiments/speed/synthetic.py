@@ -37,7 +37,7 @@ def qwen(width: int, inner: int, layers: int, heads: int, **more: int) -> Row:
 
 SHAPES = {
     "tiny": qwen(width=32, inner=64, layers=2, heads=4, vocab_size=2048),
-    "small": qwen(width=256, inner=1024, layers=2, heads=4, vocab_size=32768),
+    "small": qwen(width=256, inner=512, layers=2, heads=4, head_dim=128, vocab_size=8192),
     "qwen2.5-0.5b": qwen(width=896, inner=4864, layers=24, heads=14),
     "qwen2.5-1.5b": qwen(width=1536, inner=8960, layers=28, heads=12),
 }
