@@ -133,8 +133,8 @@ def product_rate(device: str, dtype: str) -> float:
     """FLOPs per second of a large matrix product."""
     size = 8192 if device == "cuda" else 2048
     x, w = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
-    seconds = []
-    for _ in range(20):
+    seconds: list[float] = []
+    while len(seconds) < 20 and sum(seconds) < 2:  # a CPU may be very slow in bf16
         started = now()
         F.linear(x, w)
         seconds.append(now() - started)
