@@ -8,6 +8,7 @@ import zlib
 import torch
 
 import common
+import grpo
 from common import Ids
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
@@ -32,8 +33,7 @@ def fingerprint(work: Work, replies: list[Ids]) -> dict[str, float]:
 
 def ours(work: Work, _: str, turn: Turn) -> None:
     model, tokenizer = pretrained.load(work.model)
-    model.to(devices.pick_device(work.device))
-    model.mixed_precision = work.dtype == "bfloat16"
+    devices.place(model, devices.pick_device(work.device), grpo.Config(dtype=work.dtype))
     first, *rest = batches(work, tokenizer)
     seeds = range(work.rows)
     greedy = common.generate(model, first, seeds, [], 16, 0)
