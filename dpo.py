@@ -52,18 +52,18 @@ class Config:
     eval_data: str | None = None  # None holds out a tenth of --data's prompts
 
     beta: float | None = None  # how tightly the policy is held to the reference (paper: 0.1)
-    sft_steps: int = 0  # first fit the chosen replies, and take that model as the reference
-    sft_learning_rate: float = 2e-5  # for those steps
+    sft_steps: int = 0  # steps of SFT on the chosen replies; that model is the reference
+    sft_learning_rate: float = 2e-5  # the learning rate of --sft-steps
 
-    max_steps: int | None = None  # 0 only evaluates, after any --sft-steps; a GPU's is one epoch
-    learning_rate: float | None = None  # its peak, at the end of the warm-up (paper: 1e-6)
+    max_steps: int | None = None  # 0 only evaluates; on a GPU the default is one epoch
+    learning_rate: float | None = None  # the peak, reached after the warm-up (paper: 1e-6)
     warmup_steps: int | None = None  # steps over which the learning rate rises (paper: 150)
     batch_size: int | None = None  # pairs per step, over all ranks (paper: 64)
     micro_batch_size: int | None = None  # pairs in one forward pass
-    max_length: int | None = None  # tokens of a prompt and one reply; the reply's end is cut
+    max_length: int | None = None  # most tokens in a prompt plus a reply; the rest is cut
     eval_size: int | None = None  # most held-out pairs to evaluate; 0 skips evaluation
     eval_steps: int | None = None  # also evaluate every so many steps; 0 does not
-    sample_length: int = 32  # most tokens of the samples whose entropy evaluation reports
+    sample_length: int = 32  # most tokens per sample, when evaluation measures entropy
     save_steps: int = 200  # save a checkpoint every so many steps, and at the end
 
     output_dir: str | None = None  # None makes a new folder under runs/
@@ -75,10 +75,10 @@ class Config:
     compile: bool = False  # torch.compile
     fsdp: bool = False  # shard both models and the optimizer over the ranks, by FSDP2
 
-    reference: str | None = None  # hub id or folder; None is the policy as it starts
+    reference: str | None = None  # hub id or folder; None is a frozen copy of --model
     num_train_epochs: float | None = None  # in place of --max-steps
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    weight_decay: float = 0.0  # AdamW's, on every weight that is trained
+    weight_decay: float = 0.0  # AdamW's weight decay, on all trained weights
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
 
 
@@ -238,7 +238,7 @@ def backward(
         ref_logps = logps.new_tensor(looked_up).T  # (2, B)
         loss, metrics = pair_loss(logps, ref_logps, config)
 
-        # Weighed by its share, each micro-batch's mean adds up to the whole batch's.
+        # Weighted by their shares, the micro-batches' means add up to the whole batch's mean.
         share = len(micro) / len(batch)
         (share * loss).backward()
         parts.append({key: share * value for key, value in metrics.items()})
@@ -267,7 +267,7 @@ def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor,
 
 
 def score_new_pairs(reference: Transformer, batch: list[Pair], known: dict, config: Config) -> None:
-    """The reference is frozen, so it runs on a pair once, and later epochs find it `known`."""
+    """The reference is frozen, so it scores each pair once. `known` caches the result."""
     if config.fsdp:  # a sharded model needs every rank to run it equally often
         new = batch
     else:
@@ -284,7 +284,7 @@ def key_of(pair: Pair) -> int:
 
 
 def schedule(step: int, config: Config) -> float:
-    """The learning rate's share of its peak: it rises through the warm-up, and then may fall."""
+    """The learning rate as a fraction of its peak: a warm-up, and then any decay."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / (config.max_steps - config.warmup_steps)
@@ -315,7 +315,7 @@ def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
     return norm
 
 
-# ---- Each reply's log-ratio and sequential KL, which DPO only watches --------------------------
+# ---- Each reply's log-ratio and sequential KL, which DPO uses only in evaluation ---------------
 
 
 @torch.no_grad()
@@ -366,7 +366,7 @@ def logratio_and_kl(
 
 
 def fine_tune(run: Run, model: Transformer, pairs: Sequence[Pair], config: Config) -> None:
-    """The pairs should be ones that pi_ref might write. If not, first fit the chosen replies."""
+    """DPO assumes that pi_ref could have written the pairs, so fit it to the chosen replies."""
     optimizer = make_optimizer(model, config.sft_learning_rate)
     with run.stage("sft") as stage:
         stage.track(config, policy=model, optimizer=optimizer)
@@ -395,7 +395,7 @@ def sft_backward(model: Transformer, batch: list[Pair], config: Config) -> Row:
 
 # ---- Evaluation --------------------------------------------------------------------------------
 
-CURVES: list = [  # each is an x, and its ys; the last is the frontier of DPO's Fig. 2
+CURVES: list = [  # each plot's x and y keys; the last is reward against KL, as in DPO's Fig. 2
     ("step", ["loss", "eval_loss"]),
     ("step", ["rewards/chosen", "rewards/rejected"]),
     ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
@@ -557,7 +557,7 @@ def make_toy(folder: Path, seed: int) -> None:
     Random(seed).shuffle(rows)
     pretrained.save(model, tokenizer, folder / "base")
     files.write_rows(rows[1000:], folder / "toy.jsonl")
-    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the reader tests on these
+    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the held-out pairs
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,8 @@ Answers that beat their group become more likely, while a KL term holds the poli
 Where we differ from the paper:
 - Rewards come from a rule. The paper always learns a reward model; ours, with --iterative, starts
   from the policy and fits the rule's outcomes by squared error.
-- Where it is silent, we use the sample std, epsilon 0.2, temperature 1 and 10% replay in the mix.
+- Where it is silent, we use the sample std, epsilon 0.2 and temperature 1. We read its 10% replay
+  as a tenth of the reward model's data in each round.
 
 Watch the reward: the loss stays near 0, since a group's outcome advantages sum to 0.
 Shapes: G completions per group, B completions in a micro-batch, T tokens.
@@ -60,17 +61,17 @@ class Config:
     reward: tuple[str, ...] | None = None  # each FILE.py:FUNCTION, or accuracy, the default
 
     num_generations: int = 8  # G, completions per prompt (paper: 64)
-    num_iterations: int = 1  # mu, updates on each rollout (paper: 1)
+    num_iterations: int = 1  # mu, updates on each batch of samples (paper: 1)
     beta: float = 0.04  # weight of the KL term (paper: 0.04); 0 needs no reference model
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon
     loss_type: Literal["grpo", "dr_grpo", "dapo"] = "grpo"  # the paper's, or a later loss
-    temperature: float = 1.0  # for sampling, and so for every log-probability
+    temperature: float = 1.0  # of sampling; log-probabilities use it too
     process: bool = False  # reward each line against the "steps" column (--reward may give lists)
     iterative: bool = False  # learn a reward model, and refresh it and the reference each round
     round_steps: int = 20  # M, policy steps in a round of --iterative
     reward_steps: int = 40  # reward model steps before each round, each on a batch of new samples
 
-    max_steps: int | None = None  # rollouts to train on; 0 only evaluates
+    max_steps: int | None = None  # steps, each on a new batch of samples; 0 only evaluates
     learning_rate: float | None = None  # constant after the warm-up (paper: 1e-6)
     warmup_steps: int = 0  # steps over which the learning rate rises
     batch_size: int | None = None  # prompts per step, over all ranks (paper: 1024, or 1024 / G)
@@ -93,8 +94,8 @@ class Config:
     reward_weights: tuple[float, ...] | None = None  # one per --reward; None is 1 for each
     reward_format: Literal["text", "messages"] = "text"  # how --reward is given the completions
     save_completions: int = 256  # most completions to save per step; 0 saves none
-    prompt_column: str | None = None  # if it has none of the usual names
-    answer_column: str | None = None  # likewise
+    prompt_column: str | None = None  # the prompt's column, if its name is unusual
+    answer_column: str | None = None  # the answer's column, if its name is unusual
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
     fsdp: bool = False  # shard the models and the optimizer over the ranks, by FSDP2
 
@@ -219,7 +220,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             config,
             policy=policy,
             optimizer=optimizer,
-            reference=reference if config.iterative or model else None,  # or it reloads
+            reference=reference if config.iterative or model else None,  # else --model is it
             reward_model=reward_model,
             past=past,
         )
@@ -442,7 +443,7 @@ def update_policy(
             if iteration == 0:  # line 6: until its first update, the policy is the old policy
                 old_logps[micro] = logps.detach()
 
-            # So at first the ratio is 1 and the clip is idle. But the ratio's gradient is not 0:
+            # So at first the ratio is 1 and nothing is clipped. But the ratio's gradient is not 0:
             # it is that of log pi, which makes this the policy gradient.
             old = old_logps[micro]
             ref = ref_logps[micro] if reference else old
@@ -597,7 +598,7 @@ def train_reward_model(model: RewardModel, new: list[Sample], past: list, config
 
 # ---- Evaluation --------------------------------------------------------------------------------
 
-NO_SIGNAL = """No signal: lately all rewards within each group are equal, so nothing is learned.
+NO_SIGNAL = """No signal: each group's rewards have all been equal, so nothing is being learned.
 Try a larger --num-generations or --max-completion-length, or rows that are easier or harder."""
 
 
@@ -640,7 +641,7 @@ def make_toy(folder: Path, seed: int) -> None:
     """Write sums of digits modulo 5, and a tiny model that has half learned them.
 
     Its pretraining mostly states the answer at once, which so small a model gets wrong, and
-    sometimes shows the work, which it gets right. GRPO has to find that the work pays.
+    sometimes shows the work, which it gets right. GRPO teaches it to show the work.
     """
     rng = random.Random(0)
     rows = []

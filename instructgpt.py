@@ -13,11 +13,12 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
     Step 3, Eq. 2     PPO and PPO-ptx            token_rewards, train_ppo       --stage ppo
 
 Where we differ from the paper:
-- It gives no formulas for PPO. Ours follow arXiv:1707.06347, and whiten advantages over a rollout.
+- It gives no formulas for PPO. Ours follow arXiv:1707.06347. We also clip the value model's
+  change, as openai/lm-human-preferences does, and whiten advantages over a rollout.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
 - SFT has no dropout or pretraining text, and PPO no weight average. We clip the gradient's norm.
 - A reply that is cut off before it ends loses --missing-eos-penalty from its reward.
-- The alignment tax (Sec. 4.2), what PPO costs other skills, is for us a rise in pretraining loss.
+- PPO harms other skills (Sec. 4.2's alignment tax). We measure that by the pretraining loss.
 
 Shapes: B rows, T tokens of a reply, N tokens in all, K replies to one prompt.
 """
@@ -57,17 +58,17 @@ class Config:
     model: str | None = None  # hub id or folder; None runs the demo
     stage: Literal["all", "sft", "rm", "ppo"] = "all"  # run all three steps, or one
     data: str | None = None  # the rows of a single --stage: a file, or NAME[:CONFIG[:SPLIT]]
-    sft_data: str | None = None  # demonstrations; they also set the reward's zero
+    sft_data: str | None = None  # demonstrations; their mean reward is also set to 0
     rm_data: str | None = None  # rankings, or chosen and rejected pairs
-    ppo_data: str | None = None  # prompts; either file above will also do
-    pretrain_data: str | None = None  # text, for PPO-ptx and to measure the tax
-    reward_model: str | None = None  # a trained one, in place of step 2 or for it to go on from
+    ppo_data: str | None = None  # prompts; a file of demonstrations or rankings also works
+    pretrain_data: str | None = None  # text for PPO-ptx; its held-out loss is reported
+    reward_model: str | None = None  # a trained one: skips step 2, or --stage rm trains it further
     eval_data: str | None = None  # for the last stage; otherwise a tenth of the prompts is held out
 
     sft_epochs: int = 2  # paper: 2 for the model that PPO starts from
     rm_epochs: int = 1  # paper: 1, since more overfits
     sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: up to 1.04e-5)
-    rm_learning_rate: float | None = None  # likewise; the value model's is constant (paper: 9e-6)
+    rm_learning_rate: float | None = None  # of the reward and value models (paper: 9e-6)
     learning_rate: float | None = None  # the policy's in PPO; constant after the warm-up
     warmup_steps: int = 10  # of PPO (paper: 10)
     beta: float = 0.02  # weight of the KL penalty (paper: 0.02)
@@ -79,10 +80,10 @@ class Config:
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
 
-    ppo_steps: int | None = None  # rollouts (paper: 500); it lifts a CPU's cap on SFT and RM
-    max_steps: int | None = None  # overrides that, and caps SFT and RM; 0 only evaluates
+    ppo_steps: int | None = None  # PPO steps (paper: 500); overrides --max-steps' default
+    max_steps: int | None = None  # PPO steps, and the most for SFT and RM; 0 only evaluates
     batch_size: int | None = None  # prompts per batch, over all ranks (paper: 32, 64 and 512)
-    micro_batch_size: int | None = None  # rows in a training pass; 8 times as many are sampled
+    micro_batch_size: int | None = None  # rows per forward pass (x8 when sampling)
     max_completion_length: int | None = None  # tokens that PPO samples (paper: 1024)
     max_length: int | None = None  # tokens of a prompt and its reply, and of a pretraining example
     eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
@@ -166,7 +167,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         # Step 3: raise that score, without straying far from step 1's model.
         if "ppo" in stages:
             models.reference = common.copy_of(models.policy).requires_grad_(False)
-            if is_demo:  # it runs twice, to show what the pretraining text buys
+            if is_demo:  # it runs twice, without the pretraining text and then with it
                 train_ppo(run, "ppo", models, rows, tests, replace(config, ptx_coef=0.0))
                 models.policy.load_state_dict(models.reference.state_dict())
             train_ppo(run, "ppo-ptx" if is_demo else "ppo", models, rows, tests, config)
@@ -228,7 +229,7 @@ HEAD = "reward_head.safetensors"  # a reward model's folder is a transformer's, 
 
 
 class RewardModel(nn.Module):
-    """A transformer whose unembedding gives way to one scalar. A copy is PPO's value model."""
+    """A transformer with a scalar head in place of its logits. A copy is PPO's value model."""
 
     def __init__(self, body: Transformer) -> None:
         super().__init__()
@@ -364,7 +365,7 @@ def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, *, beta: flo
 @torch.no_grad()
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[Tensor, Tensor]:
     """Advantages A_t = delta_t + lambda A_t+1, and the returns A + V. All are (B, T)."""
-    # PPO's Eqs. 11-12, with no discount. Nothing is to be had after a reply's end.
+    # PPO's Eqs. 11-12, with no discount. After a reply ends, rewards and values are 0.
     rewards = rewards.where(mask.bool(), 0)
     values = values.where(mask.bool(), 0)
     next_values = F.pad(values[:, 1:], (0, 1))
@@ -604,7 +605,7 @@ def load_models(
         tokenizer = byte_tokenizer()
 
     defaults = dict(DEFAULTS)
-    if config.ppo_steps:  # a CPU's cap must not overrule it
+    if config.ppo_steps:  # the default --max-steps on a CPU must not override it
         del defaults["max_steps"]
     config = flags.fill_defaults(config, defaults, policy, device)
 
@@ -646,7 +647,7 @@ def explained_variance(targets: Targets) -> float:
 
 @torch.no_grad()
 def evaluate(stage: str, models: Models, tests: Row, config: Config, step: int = 0) -> Row:
-    """Held-out figures. PPO's include the win rate against SFT (Fig. 1), and the tax."""
+    """Held-out figures. PPO's include the win rate (Fig. 1) and the pretraining loss."""
     rows = tests[stage]
     if not rows:
         return {}

@@ -55,22 +55,22 @@ class Config:
     model: str | None = None  # hub id or folder; None runs the demo
     data: str | None = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]]: replies, chats or text
     eval_data: str | None = None  # None holds out a tenth of --data's prompts
-    prompt_column: str | None = None  # if it has none of the usual names
-    completion_column: str | None = None  # likewise
+    prompt_column: str | None = None  # the prompts' column, if its name is not a usual one
+    completion_column: str | None = None  # the replies' column, if its name is not a usual one
 
     lora_r: int = 4  # the rank (paper: 4); 0 is full fine-tuning
     lora_alpha: float = 32  # the update is scaled by alpha / r (paper: 32)
     lora_dropout: float = 0.0  # on the update's input (paper: 0.1)
-    target_modules: tuple[str, ...] = ("q_proj", "v_proj")  # the paper's; or all-linear
-    adapter: str | None = None  # start from this one, ours or PEFT's, with its ranks and targets
+    target_modules: tuple[str, ...] = ("q_proj", "v_proj")  # layers to adapt, or all-linear
+    adapter: str | None = None  # start from this adapter (PEFT's format), and use its settings
     bf16_base: bool = False  # hold the blocks' frozen matrices in bf16; needs --dtype bfloat16
 
-    max_steps: int | None = None  # 0 only evaluates; a GPU's default is one epoch
-    learning_rate: float | None = None  # its peak, at the end of the warm-up (paper: 2e-4)
+    max_steps: int | None = None  # 0 only evaluates; on a GPU the default is one epoch
+    learning_rate: float | None = None  # the peak, reached after the warm-up (paper: 2e-4)
     warmup_steps: int = 0  # steps over which the learning rate rises (paper: 500)
     batch_size: int | None = None  # rows per step, over all ranks (paper: 8)
     micro_batch_size: int | None = None  # rows in one forward pass
-    max_length: int = 1024  # tokens of a row; the reply's end is cut
+    max_length: int = 1024  # most tokens per row; the end of a longer reply is cut
     eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
     eval_steps: int = 0  # also evaluate every so many steps
     save_steps: int = 200  # save a checkpoint every so many steps, and at the end
@@ -86,7 +86,7 @@ class Config:
 
     num_train_epochs: float | None = None  # in place of --max-steps (paper: 5)
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"  # paper: linear
-    weight_decay: float = 0.0  # AdamW's, on every weight that is trained (paper: 0.01)
+    weight_decay: float = 0.0  # AdamW's weight decay, on all trained weights (paper: 0.01)
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
 
 
@@ -171,7 +171,7 @@ def add_lora(
 
 
 def merge_lora(model: nn.Module, merged: bool = True) -> nn.Module:
-    """Sec. 4.1: W = W0 + dW, which adds no latency. To train on, `merged=False` subtracts it.
+    """Sec. 4.1: W = W0 + dW, which adds no latency. `merged=False` subtracts dW again.
 
     A 16-bit model becomes fp32, since a small dW would round away.
     """
@@ -260,7 +260,7 @@ class Span(NamedTuple):
 
     prompt: Ids
     rest: Ids
-    is_target: list[bool]  # for each token of the rest: a chat's user turns are not
+    is_target: list[bool]  # for each token of `rest`; False in a chat's user turns
 
 
 def train(config: Config, model: Transformer | None = None) -> Row:
@@ -325,7 +325,7 @@ def adapt(model: Transformer, config: Config) -> Transformer:
     if config.adapter:
         set_adapter(model, read_adapter(model, config.adapter), config.lora_dropout)
     elif config.lora_r:
-        targets = ",".join(config.target_modules).split(",")  # commas or spaces may part them
+        targets = ",".join(config.target_modules).split(",")  # split at commas or spaces
         with blame("--target-modules"):
             add_lora(model, config.lora_r, config.lora_alpha, config.lora_dropout, targets)
 
@@ -373,7 +373,7 @@ def backward(model: Transformer, batch: list[list[Span]], config: Config) -> Row
 
 
 def schedule(step: int, config: Config) -> float:
-    """The learning rate's share of its peak: it rises through the warm-up, and then may fall."""
+    """The learning rate as a fraction of its peak: a warm-up, and then any decay."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / (config.max_steps - config.warmup_steps)
@@ -451,7 +451,7 @@ def subspace_similarity(A: Tensor, other: Tensor, i: int, j: int) -> float:
 
 
 def amplification(W: Tensor, delta: Tensor, r: int) -> float:
-    """Sec. 7.3: the size of dW, over ||U^T W V^T||, what W had along dW's r singular vectors."""
+    """Sec. 7.3: ||dW|| / ||U^T W V^T||, where U and V hold dW's top r singular vectors."""
     U, _, V = torch.linalg.svd(delta.detach(), full_matrices=False)
     along = U[:, :r].T @ W @ V[:r].T  # (r, r)
     return (delta.norm() / along.norm()).item()
@@ -466,7 +466,7 @@ TOY_STEPS = 800  # of pretraining
 
 def demo(config: Config, run: Run) -> Row:
     """Each task, by full fine-tuning and by LoRA, is an ordinary run in a subfolder."""
-    require(config.lora_r and config.max_steps != 0, "the demo needs a rank and a step at least")
+    require(config.lora_r and config.max_steps != 0, "--lora-r and --max-steps cannot be 0")
     run.prepare(make_toy, config.seed)
     run.track(config)
 
@@ -521,7 +521,7 @@ def take_turns(folder: Path) -> dict[str, str]:
 
 
 def make_toy(folder: Path, seed: int) -> None:
-    """Pretrain on words whose first sign names a skill. A task then wants one, with no sign."""
+    """Pretrain on prompts that start with a skill's digit. A task has "?" in its place."""
     rng = Random(0)
     drawn = ["".join(rng.choices("abcdefgh", k=6)) for _ in range(30_000)]
     words = list(dict.fromkeys(drawn))  # each once

@@ -1,7 +1,7 @@
-"""DeepSeek-R1: reasoning by RL (arXiv:2501.12948). Sections are v1's, settings v2's.
+"""DeepSeek-R1: reasoning by RL (arXiv:2501.12948). Sections follow v1, settings v2.
 
 Reward right answers and nothing else, and a base model comes to reason at length: R1-Zero. But
-its reasoning is hard to read. R1 mends that in four stages, and then teaches smaller models.
+its reasoning is hard to read. R1 corrects that in four stages, and then teaches smaller models.
 
     torchrun r1.py      # the demo: every stage, on a tiny model that mixes two languages
     torchrun --nproc-per-node 8 r1.py --stage zero --model Qwen/Qwen3-1.7B --data openai/gsm8k:main
@@ -15,7 +15,8 @@ its reasoning is hard to read. R1 mends that in four stages, and then teaches sm
     2.4     distill         the student     rejection-sft's rows            fine_tune
 
 Where we differ from the paper:
-- Its Eqs. 1-2 print ratios of whole outputs, which would overflow. We take GRPO's token mean.
+- Its Eqs. 1-2 use ratios of whole outputs, which would overflow. Ours are per token, as in GRPO.
+- Our format reward also asks for <answer> tags. Our language reward sees only the writing system.
 - A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
 - The last RL stage mixes general prompts in all along, and the paper only late. Their reward is a
   function that you supply, where the paper learns a model of preferences.
@@ -73,20 +74,20 @@ class Config:
 
     num_generations: int = 8  # G, completions per prompt (paper: 16)
     beta: float = 0.001  # weight of the KL term (paper: 0.001); 0 needs no reference model
-    epsilon: float = 0.2  # of the clip (paper: 10, in reasoning-rl); one update never reaches it
-    temperature: float = 1.0  # of training's samples; evaluation's is 0.6
+    epsilon: float = 0.2  # clip range (paper: 10); no effect, since each batch gives one update
+    temperature: float = 1.0  # of sampling in training; evaluation uses 0.6
     reference_steps: int = 400  # the reference becomes the policy every so many steps (paper: 400)
     language_weight: float = 1.0  # of the language reward (paper: 1)
-    rejection_prompts: int | None = None  # to sample 4 times each, for a stage's SFT rows
+    rejection_prompts: int | None = None  # prompts for rejection sampling, with 4 samples each
     sft_epochs: int = 2  # paper: 2 to 3
     sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: 5e-5)
     learning_rate: float | None = None  # of the RL stages (paper: 3e-6)
     warmup_steps: int = 0  # of the RL stages
 
     rl_steps: int | None = None  # of R1-Zero; later RL stages take a third (paper: 10,400)
-    max_steps: int | None = None  # in place of that, and a cap on SFT; 0 only evaluates
+    max_steps: int | None = None  # steps per RL stage, and the most per SFT stage; 0 only evaluates
     batch_size: int | None = None  # prompts per step, over all ranks (paper: 32, and 128 in SFT)
-    micro_batch_size: int | None = None  # completions in a training pass; 8 times that are sampled
+    micro_batch_size: int | None = None  # completions per forward pass (x8 when sampling)
     max_completion_length: int | None = None  # tokens (paper: 32,768)
     max_length: int = 4096  # rows that leave no room for a completion within this are skipped
     eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
@@ -106,8 +107,8 @@ class Config:
     reward_format: Literal["text", "messages"] = "text"  # how --reward is given the completions
     save_completions: int = 256  # most completions to save per step; 0 saves none
     prompt_column: str | None = None  # of --data, if it has none of the usual names
-    answer_column: str | None = None  # likewise
-    completion_column: str | None = None  # likewise, of traces
+    answer_column: str | None = None  # the answer's column, if its name is unusual
+    completion_column: str | None = None  # the trace's column, if its name is unusual
     chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
     fsdp: bool = False  # shard the models and the optimizer over the ranks, by FSDP2
 
@@ -457,7 +458,7 @@ def reinforce(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
             stage.before = task.evaluate(model)
 
         for step in stage.steps(steps, show=["reward", "length"]):
-            # A long run must travel far, so the KL's anchor moves up to the policy now and then.
+            # Reset the reference now and then, so that the KL does not hold a long run back.
             if reference and (step - 1) % config.reference_steps == 0:
                 reference.load_state_dict(policy.state_dict())
 
@@ -612,7 +613,7 @@ def fine_tune(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
 
 
 def sft_backward(model: LM, rows: list[Row], task: Task) -> Row:
-    """The gradient of -log pi, as a mean over the completions' tokens. Counts the cut ones too."""
+    """The gradient of -log pi, as a mean over the completions' tokens. Also counts cut traces."""
     policy, tokenizer = model
     prompts = []
     replies = []
@@ -681,7 +682,7 @@ def set_up(
         config = replace(config, max_length=min(config.max_length, context))
 
     defaults = dict(DEFAULTS)
-    if config.rl_steps:  # a CPU's cap must not overrule it
+    if config.rl_steps:  # the default --max-steps on a CPU must not override it
         del defaults["max_steps"]
     config = flags.fill_defaults(config, defaults, base[0], device)
 

@@ -1,6 +1,6 @@
 """Scaling Laws for Neural Language Models. Kaplan et al. (arXiv:2001.08361).
 
-Test loss falls as a power of model size N, of data D and of compute C. So a ladder of small runs
+Test loss falls as a power of model size N, of data D and of compute C. So a sweep of small runs
 can tell what a large one will do, and how a budget is best split between N and D.
 
     torchrun scaling.py                    # the demo: sweep, fit, predict a larger run, and check
@@ -58,22 +58,22 @@ class Config:
     """Fit scaling laws to a sweep, or to a table of finished runs. Counts may be typed as 1.3B."""
 
     data: str | None = None  # text to sweep on; None is the Python standard library's source
-    tokenizer: str | None = None  # a model whose tokenizer to use; None reads bytes
-    widths: tuple[int, ...] = (8, 16, 24, 40, 64)  # of the ladder's models; multiples of 8
+    tokenizer: str | None = None  # a model whose tokenizer to use; None makes each byte a token
+    widths: tuple[int, ...] = (8, 16, 24, 40, 64)  # the models' widths, in multiples of 8
     tokens: tuple[str, ...] = ("100k", "200k", "400k", "800k")  # each width trains on each of these
-    layers: int = 2  # of every model
-    max_length: int = 64  # tokens of a sequence
+    layers: int = 2  # the depth of every model
+    max_length: int = 64  # tokens per sequence
     batch_size: int = 16  # sequences per step
     micro_batch_size: int = 16  # sequences in one forward pass
     learning_rate: float = 0.3  # divided by the width, since wider models need smaller steps
     eval_size: int = 1024  # held-out sequences
-    check_factor: float = 3.5  # then predict and train a run of this much more compute; 0 does not
+    check_factor: float = 3.5  # test the fit on a run with this many times the compute; 0 skips
 
     table: str | None = None  # a file of finished runs, to fit in place of a sweep
-    params_column: str | None = None  # the table's names, where they are not ours
-    tokens_column: str | None = None  # needed unless there are FLOPs
-    flops_column: str | None = None  # needed unless there are tokens
-    loss_column: str | None = None  # held-out loss, in nats or bits per token
+    params_column: str | None = None  # the table's column for N, if its name is not a usual one
+    tokens_column: str | None = None  # its column for D; the table needs D or C
+    flops_column: str | None = None  # its column for C, in FLOPs
+    loss_column: str | None = None  # its column for held-out loss, in nats or bits per token
     drop_highest: int = 0  # leave out this many runs, those with the highest loss
 
     predict: tuple[str, ...] = ()  # N D [N D ...]: the runs whose loss you want to know
@@ -280,7 +280,7 @@ def check(config: Config) -> tuple[list[tuple[float, float]], float | None]:
     require(multiples and all(multiples), "--widths needs multiples of 8")
     flags.check(config, may_be_zero={"check_factor", "drop_highest", "bootstrap"})
     require(not (config.table and config.data), "choose one of --table and --data")
-    require(config.tokens, "--tokens needs a count or more")
+    require(config.tokens, "--tokens needs at least one count")
     require(config.eval_size, "--eval-size cannot be 0")
     require(not 0 < config.check_factor < 1.5, "--check-factor must be 0, or at least 1.5")
     require(len(config.predict) % 2 == 0, "--predict takes pairs: N, then D")
@@ -321,7 +321,7 @@ class Sweep:
         batches = len(self.text) // config.batch_size
         have = batches * config.batch_size * config.max_length
         need = max(tokens, longer)
-        advice = f"the text leaves {have:,}: bring more, or lower --tokens or --eval-size"
+        advice = f"the text has {have:,}: use more text, or lower --tokens or --eval-size"
         require(have >= need, f"a run needs {need:,.0f} tokens, and {advice}")
 
     def model(self, width: int) -> Transformer:
@@ -393,13 +393,13 @@ def tokens_to_avoid_overfitting(N: Number, Nc: float, aN: float, Dc: float, aD: 
 def steps_to_target(batch: Number, Smin: Number, Emin: Number) -> Number:
     """Eq. 5.1, (S / Smin - 1)(E / Emin - 1) = 1 with E = batch * S, solved for S.
 
-    A small batch saves data, and a large one steps. Eq. 5.2's compromise is Emin / Smin.
+    A small batch saves data, and a large one steps. The critical batch is Emin / Smin (Eq. 5.2).
     """
     return Smin + Emin / batch
 
 
 def critical_batch(L: Number, Bstar: Number, aB: Number) -> Number:
-    """Eqs. 1.4 and 5.3: the compromise grows as the loss falls, whatever the model's size."""
+    """Eqs. 1.4 and 5.3: the critical batch grows as the loss falls, at any model size."""
     return Bstar / L ** (1 / aB)
 
 
@@ -465,7 +465,7 @@ def fit_all(runs: list[Row], config: Config) -> Row:
 
 
 def frontier(runs: Sequence[Row], column: str) -> list[Row]:
-    """The runs that beat all with no more of `column`: those that little else is holding back."""
+    """The runs with a lower loss than every other run that has as much `column` or less."""
     best: list[Row] = []
     for run in sorted(runs, key=lambda run: (run[column], run["loss"])):
         if not best or run["loss"] < best[-1]["loss"]:
@@ -497,9 +497,9 @@ def fit(law: Law, runs: Sequence[Row], bootstrap: int = 0, seed: int = 0) -> Row
     to_bound = abs(bounds - best).min(0)  # (P,)
     stuck = [name for name, gap in zip(names, to_bound, strict=True) if gap < 1e-3]
     if len(inputs) == 2 and abs(np.corrcoef(np.log(inputs))[0, 1]) > 0.999:
-        problem = f"{' and '.join(law.inputs)} move in step, so their effects cannot be told apart"
+        problem = f"{' and '.join(law.inputs)} grow together, so the fit cannot separate them"
     elif stuck:
-        problem = f"{' and '.join(stuck)} ended on a bound, so these runs cannot find it"
+        problem = f"{' and '.join(stuck)} ended on a bound: these runs do not determine the fit"
     elif not converged[costs.argmin()]:
         problem = "it did not converge"
     found: Row = {
@@ -584,7 +584,7 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
     point: Row = {"params": N, "tokens": D, "flops": C}
     reach = {key: point[key] / max(run[key] for run in runs) for key in point}
     multiples = ", ".join(f"{value:.3g} x the {key}" for key, value in reach.items())
-    say(f"\nN = {N:.3g}, D = {D:.3g}. Against the most that was fitted: {multiples}")
+    say(f"\nN = {N:.3g}, D = {D:.3g}. Compared with the largest fitted run: {multiples}")
 
     # A fit is sound if it had no problem. The others predict nothing.
     sound = {name: found["constants"] for name, found in fits.items() if not found["problem"]}

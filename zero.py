@@ -2,7 +2,7 @@
 
 In data parallelism every rank holds the same weights, gradients and optimizer state: 16 bytes per
 parameter. ZeRO gives each rank one slice of them to own, and fetches the rest only when needed.
-The update is the same, memory falls with the ranks, and a micro-batch's traffic is 1.5x at most.
+The update is the same, each rank holds less, and it sends at most 1.5x as much per micro-batch.
 
     torchrun zero.py        # the demo: four CPU ranks train at each stage, and measure Fig. 1
     torchrun --nproc-per-node 8 zero.py --stage 3 --model Qwen/Qwen2.5-7B --data corpus.txt
@@ -56,7 +56,7 @@ class Config:
     eval_data: str | None = None  # None holds out the last tenth of --data
     from_scratch: bool = False  # pretrain: take only --model's shape and tokenizer
 
-    stage: Literal[0, 1, 2, 3] | None = None  # 0 is plain data parallelism (paper's runs: 2)
+    stage: Literal[0, 1, 2, 3] | None = None  # 0 is plain data parallelism (paper: 2)
     dtype: Literal["float32", "bfloat16"] | None = None  # of weights and gradients (Sec. 3.1)
 
     max_steps: int | None = None  # 0 only evaluates
@@ -157,7 +157,7 @@ class Ranks:
 
 
 class ZeRO:
-    """Shard `model` in place. Call it as ever, and then `backward(loss)` and `step()`.
+    """Shard `model` in place. Call it as usual, and then `backward(loss)` and `step()`.
 
     All ranks must run the same modules in the same order. Gradients are averaged over ranks.
     To paste, copy Ranks, ZeRO, Bucket, group and Block. None of them needs common.py.
@@ -185,7 +185,7 @@ class ZeRO:
 
         # A bucket is a few parameters as one flat tensor, of which each rank owns an equal slice:
         #   weights (P,)        what the model computes with. Its parameters are views of this.
-        #   slice   (P / N_d,)  our part: a view of `weights`, but at stage 3 a lasting copy.
+        #   slice   (P / N_d,)  our part: a view of `weights`, or at stage 3 a separate copy.
         #   master  (P / N_d,)  what the optimizer updates: `slice` in fp32, or an fp32 copy of it.
         #   grad    (P / N_d,)  the slice's gradient, averaged over the ranks.
         # At stage 0 the slice is the whole bucket.
@@ -195,7 +195,7 @@ class ZeRO:
                 read(params)
             self.buckets.append(Bucket(block, params, self))
         self.trained = [bucket for bucket in self.buckets if bucket.params[0].requires_grad]
-        self.in_flight: dict[Bucket, Callable[[], Tensor]] = {}  # and what waits for each
+        self.in_flight: dict[Bucket, Callable[[], Tensor]] = {}  # each maps to its wait()
         model.to(self.device)  # the buckets have moved the weights, and this moves the buffers
 
         # Stage 1: the optimizer sees only our slices, so it keeps moments for them alone.
@@ -663,7 +663,7 @@ def evaluate(zero: ZeRO, held_out: list[Ids], size: int) -> Row:
 
 def compare_stages(config: Config) -> Row:
     """Train one tiny model on Python source at each stage, as an ordinary run in a subfolder."""
-    if not dist.is_initialized():  # one rank has nobody to share with
+    if not dist.is_initialized():  # ZeRO needs several ranks, so start four
         return spawn.on_cpu_ranks(compare_stages, config, "zero", count=4)
 
     with Run(config, "zero") as run:

@@ -105,7 +105,7 @@ def test_fits_that_are_no_law_say_why():
     law, runs = LAWS["Chinchilla"], synthetic("Chinchilla", REFIT)
     assert "3 different values of params" in scaling.fit(law, runs[:12])["problem"]
     assert "more than 5 different runs" in scaling.fit(law, runs[:60:13])["problem"]
-    assert "move in step" in scaling.fit(law, runs[::13])["problem"]
+    assert "grow together" in scaling.fit(law, runs[::13])["problem"]
     floorless = synthetic("Chinchilla", REFIT | {"E": -0.01})
     assert "E ended on a bound" in scaling.fit(law, floorless)["problem"]
 
@@ -250,7 +250,7 @@ def test_the_other_figures_are_drawn(tmp_path):
 
 def test_too_little_text_is_refused_before_any_run(tmp_path):
     (text := tmp_path / "a.txt").write_text("word " * 500)
-    with pytest.raises(common.UserError, match="a run needs .* tokens, and the text leaves 2,"):
+    with pytest.raises(common.UserError, match="a run needs .* tokens, and the text has 2,"):
         train(Config(str(text), output_dir=str(tmp_path), **SMALL))
 
 
