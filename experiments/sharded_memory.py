@@ -2,7 +2,7 @@
 
     python -m experiments.sharded_memory
 
-It trains two short steps in bf16, with gradient checkpointing, on each number of ranks. Their few
+It trains one short step in bf16, with gradient checkpointing, on each number of ranks. Its few
 tokens take next to no memory, so what is measured is the models. It needs Linux.
 """
 
@@ -76,18 +76,25 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     found: Row = {}
     read_problems = data.read_problems
+    make_optimizer = grpo.make_optimizer
     generate = common.generate
 
     def before_the_weights(*args: Any, **options: Any) -> Any:
         found["process"] = resident("VmRSS")
         return read_problems(*args, **options)
 
-    def before_training(*_: Any) -> Row:
-        found.setdefault("loading peak", resident("VmHWM") - found["process"])
-        return {}
+    def with_moments(policy: Transformer, learning_rate: float) -> torch.optim.Optimizer:
+        """Adam makes its moments in its first step, so we take one with no gradient."""
+        found["loading peak"] = resident("VmHWM") - found["process"]
+        optimizer = make_optimizer(policy, learning_rate)
+        for weight in policy.parameters():
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+        optimizer.zero_grad()
+        return optimizer
 
     def sampling(*args: Any) -> list:
-        found["sampling"] = tensor_bytes()  # the last step's stays, which has Adam's moments
+        found["sampling"] = tensor_bytes()
         return generate(*args)
 
     def after_update(*_: Any) -> None:
@@ -98,10 +105,11 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
         model,
         f"{folder}/rows.jsonl",
         num_generations=2,
-        max_steps=2,
-        batch_size=4,
+        max_steps=1,
+        eval_size=0,
+        batch_size=ranks,  # so each rank has two micro-batches
         micro_batch_size=1,
-        max_completion_length=2,
+        max_completion_length=1,
         output_dir=f"{folder}/run",
         device="cpu",
         dtype="bfloat16",
@@ -110,7 +118,7 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
     )
     with (
         patch.object(data, "read_problems", before_the_weights),
-        patch.object(grpo, "evaluate", before_training),
+        patch.object(grpo, "make_optimizer", with_moments),
         patch.object(common, "generate", sampling),
         register_optimizer_step_post_hook(after_update),
     ):
@@ -125,8 +133,9 @@ def measure(model: str, ranks: int) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         rows = [{"prompt": f"{i}+1=", "answer": str(i + 1)} for i in range(9)]
         files.write_rows(rows, Path(folder, "rows.jsonl"))
-        # Without this, the C library keeps freed blocks for itself, and they count as memory.
-        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        # The C library must hand freed blocks back, or they would still count as memory.
+        # Fresh memory is slow to get, and huge pages win some of that time back.
+        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="250000", THP_MEM_ALLOC_ENABLE="1"):
             torch.multiprocessing.spawn(one_rank, (ranks, model, folder), ranks)
         each = [files.read_json(Path(folder, f"{rank}.json")) for rank in range(ranks)]
     largest = {key: max(found[key] for found in each) for key in each[0]}
