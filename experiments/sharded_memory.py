@@ -12,7 +12,7 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ import grpo
 from common import ModelConfig, Row, Transformer
 from plumbing import data, files, pretrained, sharding
 from plumbing.messages import say, say_table
+from plumbing.runs import Run
 
 QWEN_7B = ModelConfig(
     vocab_size=152_064,
@@ -38,7 +39,7 @@ QWEN_7B = ModelConfig(
 
 
 def formula(shape: ModelConfig, ranks: int) -> Row:
-    """The bytes on one rank. docs/scale.md explains each term."""
+    """The bytes on one rank. The peaks are upper estimates. docs/scale.md explains each term."""
     with torch.device("meta"):
         model = Transformer(shape)
     P = sum(weight.numel() for weight in model.parameters())
@@ -75,27 +76,36 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     found: Row = {}
+    trained: list[torch.Tensor] = []
     read_problems = data.read_problems
     make_optimizer = grpo.make_optimizer
+    update_policy = grpo.update_policy
     generate = common.generate
 
     def before_the_weights(*args: Any, **options: Any) -> Any:
         found["process"] = resident("VmRSS")
         return read_problems(*args, **options)
 
-    def with_moments(policy: Transformer, learning_rate: float) -> torch.optim.Optimizer:
-        """Adam makes its moments in its first step, so we take one with no gradient."""
-        found["loading peak"] = resident("VmHWM") - found["process"]
-        optimizer = make_optimizer(policy, learning_rate)
-        for weight in policy.parameters():
+    def zero_gradients() -> None:
+        for weight in trained:
             weight.grad = torch.zeros_like(weight)
-        optimizer.step()
+
+    def with_moments(policy: Transformer, learning_rate: float) -> torch.optim.Optimizer:
+        found["loading peak"] = resident("VmHWM") - found["process"]
+        trained.extend(policy.parameters())
+        optimizer = make_optimizer(policy, learning_rate)
+        zero_gradients()
+        optimizer.step()  # Adam makes its moments in its first step
         optimizer.zero_grad()
         return optimizer
 
     def sampling(*args: Any) -> list:
-        found["sampling"] = tensor_bytes()
+        found["sampling"] = tensor_bytes()  # the last call's stays, which follows the update
         return generate(*args)
+
+    def after_a_micro_batch(*args: Any) -> Row:
+        zero_gradients()  # the peak comes when an earlier micro-batch has left its gradients
+        return update_policy(*args)
 
     def after_update(*_: Any) -> None:
         found["update"] = tensor_bytes()  # the gradients are still there
@@ -106,9 +116,8 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
         f"{folder}/rows.jsonl",
         num_generations=2,
         max_steps=1,
-        eval_size=0,
-        batch_size=ranks,  # so each rank has two micro-batches
-        micro_batch_size=1,
+        eval_size=1,
+        batch_size=ranks,
         max_completion_length=1,
         output_dir=f"{folder}/run",
         device="cpu",
@@ -120,10 +129,11 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
         patch.object(data, "read_problems", before_the_weights),
         patch.object(grpo, "make_optimizer", with_moments),
         patch.object(common, "generate", sampling),
+        patch.object(grpo, "update_policy", after_a_micro_batch),
+        patch.multiple(Run, save=DEFAULT, save_model=DEFAULT, plot=DEFAULT),  # nothing is kept
         register_optimizer_step_post_hook(after_update),
     ):
         grpo.train(config)
-    found["run peak"] = resident("VmHWM") - found["process"]  # with the saving
     files.write_json(Path(folder, f"{rank}.json"), found)
     dist.barrier()
 
@@ -138,8 +148,7 @@ def measure(model: str, ranks: int) -> Row:
         with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="250000", THP_MEM_ALLOC_ENABLE="1"):
             torch.multiprocessing.spawn(one_rank, (ranks, model, folder), ranks)
         each = [files.read_json(Path(folder, f"{rank}.json")) for rank in range(ranks)]
-    largest = {key: max(found[key] for found in each) for key in each[0]}
-    return largest | {"last rank's run peak": each[-1]["run peak"]}
+    return {key: max(found[key] for found in each) for key in each[0]}
 
 
 def main(
@@ -147,17 +156,21 @@ def main(
     ranks: tuple[int, ...] = (1, 2, 4),
     output: Path = Path("docs/results/sharded_memory.json"),
 ) -> None:
-    """Measure `model` on each number of `ranks`, and compare it with the formula."""
+    """Measure `model` on each number of `ranks`, and compare it with the formula.
+
+    What `output` already holds for other numbers of ranks is kept.
+    """
     shape = pretrained.load(model, lazy=True)[0].config
-    results = {}
+    earlier = files.read_json(output, optional=True)
+    results = earlier["bytes"] if earlier.get("model") == model else {}
     for count in ranks:
-        results[f"{count} ranks, measured"] = measure(model, count)
-        results[f"{count} ranks, formula"] = formula(shape, count)
-    results["Qwen2.5-7B on 8, formula"] = formula(QWEN_7B, 8)
+        results[f"N = {count}, measured"] = measure(model, count)
+        results[f"N = {count}, formula"] = formula(shape, count)
     files.write_json(output, {"model": model, "bytes": results})
+    results["Qwen2.5-7B, N = 8, formula"] = formula(QWEN_7B, 8)
 
     table = {name: {key: size / 1e9 for key, size in row.items()} for name, row in results.items()}
-    say_table(table, columns=next(iter(table.values())))
+    say_table(table, columns=["sampling", "update", "loading peak", "step peak", "process"])
     say("Gigabytes on one rank. The peaks are on top of what the process took before any weights.")
 
 
