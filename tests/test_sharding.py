@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import os
 import weakref
 from unittest.mock import patch
@@ -9,13 +10,14 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same_update, metrics, summary
+from helpers import ROOT, assert_same_run, assert_same_update, metrics, summary
 from launching import launch_here, linux_only, resuming, run_on_ranks, short_run
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import common
 import lora
+from experiments import sharded_memory
 from plumbing import devices, pretrained, sharding
 from plumbing.tokenizer import byte_tokenizer
 
@@ -85,6 +87,15 @@ def test_fsdp_gives_the_unsharded_run_and_resumes_on_other_ranks(script, more, s
     run_on_ranks(script, resuming(sharded, max_steps=5, fsdp=True), 3)
     launch_here(script, resuming(sharded, max_steps=6))
     assert_same_result(tmp_path / "plain", sharded, settings)
+
+
+@slow
+@pytest.mark.parametrize("script", ["zero"])
+def test_zero_from_scratch_starts_all_ranks_from_the_first_ones_weights(script, settings, tmp_path):
+    settings |= {"from_scratch": True, "seed": 1, "max_steps": 2}
+    launch_here(script, settings | {"output_dir": tmp_path / "1"})
+    run_on_ranks(script, settings | {"output_dir": tmp_path / "2"}, 2)
+    assert_same_run(tmp_path / "1", tmp_path / "2", tolerance=1e-4, ignore=("bytes/",))
 
 
 # ---- What a rank holds -------------------------------------------------------------------------
@@ -191,6 +202,24 @@ def test_a_lazy_model_and_its_copy_are_read_apart_when_they_are_placed(tiny):
     assert_close(twin.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("script", ["zero"])
+def test_zero_reads_a_bucket_only_when_the_last_has_been_sliced(script, settings, monkeypatch):
+    model, tokenizer = pretrained.load(settings["model"], lazy=True)
+    read_weights = pretrained.read_weights
+    buckets = []
+
+    def watched(params):
+        read_weights(params)
+        whole = [p for p in model.parameters() if not p.is_meta and p.numel() > 0]
+        assert set(whole) == set(params)
+        buckets.append(params)
+
+    monkeypatch.setattr(pretrained, "load", lambda _, lazy: lazy and (model, tokenizer))
+    monkeypatch.setattr(pretrained, "read_weights", watched)
+    launch_here(script, settings | {"max_steps": 1})
+    assert len(buckets) == 3  # two blocks, and the rest
+
+
 def test_buckets_carry_every_gradient_there_and_back():
     shapes = [(2, 3), (4,), (5, 5), (1,), (2,)]
     weights = [torch.zeros(shape, requires_grad=True) for shape in shapes]
@@ -233,3 +262,17 @@ def test_choosing_a_device_turns_cudnn_attention_off():
     torch.backends.cuda.enable_cudnn_sdp(True)
     devices.pick_device("cpu")
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_documented_memory_is_what_was_measured_and_follows_the_formula():
+    results = json.loads((ROOT / "docs/results/sharded_memory.json").read_text("utf-8"))["bytes"]
+    page = (ROOT / "docs/scale.md").read_text("utf-8")
+    smollm2 = common.ModelConfig(49_152, 576, 1536, 30, 9, 3)
+    for ranks in 1, 2, 4:
+        measured = results[f"N = {ranks}, measured"]
+        for moment, computed in sharded_memory.formula(smollm2, ranks).items():
+            assert f"{measured[moment] / 1e9:.2f} ({computed / 1e9:.2f})" in page
+            if "peak" in moment:
+                assert measured[moment] < computed
+            else:
+                assert measured[moment] == pytest.approx(computed, rel=0.01)

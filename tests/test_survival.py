@@ -1,4 +1,4 @@
-"""Every script on several ranks, sharded, in other precisions, and short of disk or memory."""
+"""Every script on several ranks, in other precisions, and short of disk or memory."""
 
 import os
 import signal
