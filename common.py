@@ -361,7 +361,7 @@ def pick_tokens(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
 @contextmanager
 def cast_once(model: Transformer) -> Iterator[None]:
     """Lend the linear layers bf16 weights, which autocast would make again for every token."""
-    stay_fp32 = [model.embed_tokens, model.embed_positions]
+    stay_fp32: list[nn.Module | None] = [model.embed_tokens, model.embed_positions]
     if model.config.gpt2:
         stay_fp32.append(model.lm_head)
 
