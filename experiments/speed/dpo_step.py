@@ -37,6 +37,7 @@ def tdpo(work: Work, folder: str, turn: Turn) -> None:
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
     import datasets
+    import transformers
     import trl
 
     tokenizer = pretrained.load_tokenizer(work.model)
@@ -55,7 +56,12 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     )
     callback = shared.trl_callback(turn, loss="loss", grad_norm="grad_norm")
     data = datasets.Dataset.from_list(rows)
-    trl.DPOTrainer(work.model, args=config, train_dataset=data, callbacks=[callback]).train()
+    # This class follows tokenizer.json, as we do. AutoTokenizer's splits some text differently.
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(work.model)
+    trainer = trl.DPOTrainer(
+        work.model, args=config, train_dataset=data, processing_class=theirs, callbacks=[callback]
+    )
+    trainer.train()
 
 
 SIDES = {"ours": ours, "peer": peer, "tdpo": tdpo}
