@@ -426,7 +426,9 @@ def generate(
                 if kept_samples.numel() <= 0.75 * rows.numel():  # enough have ended to pay for it
                     cache.keep(kept_prompts, kept_samples)
                     kept = (kept_prompts[:, None], kept_samples)
-                    rows, tokens, ended = rows[kept], tokens[kept], ended[kept]
+                    rows = rows[kept]
+                    tokens = tokens[kept]
+                    ended = ended[kept]
 
             # The model takes (P, G) for its (B, T). Only attention could tell, and that is ours.
             positions = cache.advance().masked_fill(ended, 0)  # or those might pass the context
