@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -654,16 +654,3 @@ def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
     """Rank 0 calls `work` while the others wait, and all get its result."""
     [result] = share_out(lambda _: [work(*args)], ["once"])  # a single item is rank 0's share
     return result
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        """Names that an earlier release had here still work, wherever plumbing/ is."""
-        if name.startswith("_") and name != "__all__":  # plumbing/ is itself importing us
-            raise AttributeError(name)
-        try:
-            from plumbing import released
-        except ImportError as error:
-            raise AttributeError(f"common.py has no {name}, and {error}") from None
-        return released.find("common", name)

@@ -566,12 +566,5 @@ def make_toy(folder: Path, seed: int) -> None:
     files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the reader holds these pairs out
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("dpo", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

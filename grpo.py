@@ -686,12 +686,5 @@ def make_toy(folder: Path, seed: int) -> None:
     files.write_rows(rows, folder / "toy.jsonl")
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("grpo", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

@@ -798,12 +798,5 @@ def pretrain(run: Run, models: Models, texts: Sequence[Example], config: Config)
     train_sft(run, "base", models, {"sft": texts}, {"sft": []}, settings)
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("instructgpt", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

@@ -558,12 +558,5 @@ def make_toy(folder: Path, seed: int) -> None:
     pretrained.save(model, tokenizer, folder / "base")
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("lora", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

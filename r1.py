@@ -858,12 +858,5 @@ def pretrain(run: Run, base: LM, student: LM, rows: list[Row], task: Task) -> No
         fine_tune(run, "student", student, rows, untested)
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("r1", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

@@ -651,12 +651,5 @@ def plot(runs: list[Row], fits: Row, checked: Row, path: Path) -> None:
     charts.power_laws(runs, panels, checked, path)
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("scaling", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

@@ -706,12 +706,5 @@ def make_toy(folder: Path, seed: int) -> None:
     shutil.copy(shutil.__file__, folder / "toy.txt")
 
 
-def __getattr__(name: str) -> Any:
-    """Names that an earlier release had here still work."""
-    from plumbing import released
-
-    return released.find("zero", name)
-
-
 if __name__ == "__main__":
     launch(train, Config)

@@ -19,7 +19,6 @@ import tyro
 from common import UserError
 from plumbing import claims, settings
 from plumbing.files import read_json
-from plumbing.folder import OutputFolder
 from plumbing.messages import blame, require
 from plumbing.stopping import Stopped
 
@@ -42,8 +41,6 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     except Stopped as stop:
         _fail(f"Stopped. To go on: {_resume_command(stop.folder)}")
     except KeyboardInterrupt:
-        if OutputFolder.outermost:  # a script that was written against release 0.1
-            _fail(f"Stopped. To go on: {_resume_command(Path(OutputFolder.outermost))}")
         _fail("Stopped before the run began")
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError)

@@ -15,9 +15,6 @@ def test_a_few_steps_give_the_released_numbers(case, tmp_path):
     changes = cases.changed_numbers(importlib.import_module(name), case, tmp_path)
     assert not changes, "\n".join(changes)
 
-    flags = cases.read_json(cases.HERE / "names.json")[name]["flags"]
-    assert cases.read_json(tmp_path / "out/summary.json")["config"].keys() >= flags.keys()
-
 
 def test_a_small_change_to_a_run_is_noticed(tmp_path, monkeypatch):
     nudged = cases.NUMBERS["dpo"] | {"beta": 0.501}  # from 0.5

@@ -16,7 +16,6 @@ import common
 import zero
 from experiments import zero_plan
 from plumbing import pretrained
-from plumbing.folder import OutputFolder
 
 TABLE_1 = {  # GB at stages 1, 2 and 3, for 7.5B, 128B and 1T parameters
     1: "120 120 120  2048 2048 2048  16000 16000 16000",
@@ -153,34 +152,6 @@ def test_a_model_that_was_passed_in_comes_back_as_an_ordinary_trained_one(settin
             optimizer.step()
     assert samples[0] == samples[1]
     torch.testing.assert_close(model.state_dict(), saved.state_dict())
-
-
-def test_the_released_shard_functions_save_and_restore(tmp_path):
-    def sharded(seed):
-        torch.manual_seed(seed)
-        return zero.ZeRO(torch.nn.Linear(3, 2), torch.optim.Adam, stage=3)
-
-    config = zero.Config(output_dir=str(tmp_path))
-    out = OutputFolder(config, "zero")
-    out.start(config)
-    zero.save_shard(sharded(seed=0), out, step=1, before={})
-    zero.save_shard(sharded(seed=1), out, step=2, before={})
-    restored = sharded(seed=2)
-    zero.load_shard(restored, out.checkpoint)
-    torch.testing.assert_close(restored.full_state_dict(), sharded(seed=1).full_state_dict())
-    assert sorted(path.name for path in out.checkpoint.parent.iterdir()) == ["state.pt", "step-2"]
-
-
-def test_the_released_mean_loss_gives_the_loss_per_token_and_its_gradient(tiny):
-    rows = [[1, 2, 3, 4], [5, 6]]
-    plain = zero.Loss(pretrained.load(tiny)[0])
-    sharded = zero.ZeRO(copy.deepcopy(plain), torch.optim.Adam, stage=2)
-    loss = plain(rows) / 4
-    loss.backward()
-    assert zero.mean_loss(sharded, rows, 1) == pytest.approx(loss.item())
-    assert zero.mean_loss(sharded, rows, 1, learn=True) == pytest.approx(loss.item())
-    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1e9)
-    assert sharded.step() == pytest.approx(norm.item(), rel=1e-5)
 
 
 def test_from_scratch_forgets_the_weights(settings):

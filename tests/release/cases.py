@@ -1,26 +1,21 @@
 """The runs that hold the release in place, and how their results are compared with the records.
 
-record.py runs these cases on the release, and the test_release_* files run them on today's code.
+record.py has run these cases on a release, and the tests here run them on today's code.
 A case's name begins with its script's. Paths are relative to a copy of this folder.
 """
 
-import inspect
 import json
 import math
 import os
 import runpy
 import shutil
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 from unittest import mock
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-COMMIT = "ec2dcc3"
-SCRIPTS = ["zero", "lora", "scaling", "instructgpt", "grpo", "r1", "dpo", "tdpo"]
 
 # ---- Settings that several cases share ---------------------------------------------------------
 
@@ -156,7 +151,7 @@ NUMBERS = {
 
 # ---- Runs that the release began, and that were stopped part way -------------------------------
 
-# Each holds out its own split; for prompts, record.py checks that today's would give other numbers.
+# Each holds out its own split, by the rule of its release.
 # A run saved after step 3, logged step 4 and was stopped in step 5; the sweep, in its second run.
 OWN_SPLIT = dict(eval_data=None, max_steps=5, save_steps=3)
 ALL_STEPS = dict(
@@ -219,15 +214,6 @@ def run_command(name, *words):
         runpy.run_path(file, run_name="__main__")
 
 
-def released_source(name):
-    """The bytes of a released module, or None if git cannot give them."""
-    if not shutil.which("git"):
-        return None
-    command = ["git", "show", f"{COMMIT}:{name}.py"]
-    shown = subprocess.run(command, cwd=ROOT, capture_output=True)
-    return shown.stdout if shown.returncode == 0 else None
-
-
 # ---- Reading and comparing results -------------------------------------------------------------
 
 ANY = "any value"  # in a record, for what differs from run to run: only its key is pinned
@@ -280,36 +266,3 @@ def changed_numbers(script, case, folder):
     relative = COARSER.get(case, RELATIVE)
     changes = list(differences(found, recorded, relative))
     return changes or list(differences(returned, recorded["summary"], relative, "returned"))
-
-
-# ---- Describing names --------------------------------------------------------------------------
-
-REQUIRED = "required"  # in a record, in the place of an argument's default
-
-
-def arguments_of(function):
-    """A function's arguments by kind, each with the repr of its default."""
-    arguments = {"positional": {}}
-    for name, parameter in inspect.signature(function).parameters.items():
-        default = REQUIRED if parameter.default is parameter.empty else repr(parameter.default)
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            arguments.setdefault("any_number", []).append("*")
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            arguments.setdefault("any_number", []).append("**")
-        elif parameter.kind is parameter.KEYWORD_ONLY:
-            arguments.setdefault("keyword_only", {})[name] = default
-        else:
-            arguments["positional"][name] = default
-    return arguments
-
-
-def choices(annotation):
-    """The values that the Literals in a flag's type allow."""
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [value for part in get_args(annotation) for value in choices(part)]
-
-
-def as_json(value):
-    """A default or a constant as JSON would hold it. Functions and other objects become ANY."""
-    return json.loads(json.dumps(value, default=lambda _: ANY))
