@@ -41,13 +41,16 @@ from tqdm import trange
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained, rollouts, sharding
+from plumbing import files, flags, pretrained
 from plumbing.answers import accuracy_reward
-from plumbing.launch import launch
+from plumbing.command_line import launch
+from plumbing.data import split
 from plumbing.messages import require, say, say_samples
-from plumbing.reward_functions import RewardFunctions, mean_scores
-from plumbing.runs import Run
-from plumbing.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.models import devices, sharding
+from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.rewards import completions
+from plumbing.rewards.functions import RewardFunctions, mean_scores
+from plumbing.runs.run import Run
 
 
 @dataclass
@@ -205,7 +208,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
         env = Environment(tokenizer, config)
-        problems, held_out = data.read_problems(config, tokenizer, run, needs=env.gold_column)
+        problems, held_out = split.read_problems(config, tokenizer, run, needs=env.gold_column)
 
         # Algorithm 1, lines 1 and 3. The reference is a frozen copy of the policy as it starts.
         if config.fsdp:
@@ -258,7 +261,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
 
             run.report(metrics | {"learning_rate": learning_rate})
             records = env.records(questions, samples, scores, advantages)
-            rollouts.save(run, records, config, config.max_steps, env.functions)
+            completions.save(run, records, config, config.max_steps, env.functions)
             warn_if_no_signal([*run.history[-4:], metrics], step, config)
             if run.evaluation_is_due():
                 run.report_evaluation(evaluate(policy, env, held_out, step))
@@ -659,7 +662,7 @@ def make_toy(folder: Path, seed: int) -> None:
         prompt = "+".join(map(str, digits)) + "?"
         answer = f"#### {sums[-1]}"
         rows.append({"prompt": prompt, "answer": answer, "steps": work + answer})
-    seen, _ = data.hold_out(rows)  # pretraining must not see the questions that we test on
+    seen, _ = split.hold_out(rows)  # pretraining must not see the questions that we test on
 
     torch.manual_seed(seed)
     tokenizer = byte_tokenizer()

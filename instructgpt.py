@@ -33,7 +33,7 @@ from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -45,11 +45,13 @@ from torch.optim import AdamW
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained
-from plumbing.launch import launch
+from plumbing import files, flags, pretrained
+from plumbing.command_line import launch
+from plumbing.data import split
 from plumbing.messages import blame, require, say_samples, say_table
-from plumbing.runs import Run
-from plumbing.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.models import devices
+from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.runs.run import Run
 
 
 @dataclass
@@ -151,7 +153,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             sources = {name: f"{run.path}/{name}.jsonl" for name in sources}
         models, config = load_models(config, model, device)
         # Each is a list of Examples by stage. No stage trains on a prompt that any tests on.
-        rows, tests = data.read_stages(sources, config, models.tokenizer, Example, run)
+        rows, tests = split.read_stages(sources, config, models.tokenizer, Example, run)
         run.track(config)  # the flags alone: each stage has its own checkpoint
         if is_demo:
             pretrain(run, models, rows["pretrain"], config)

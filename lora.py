@@ -40,12 +40,15 @@ from tqdm import trange
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, plots, pretrained, results, sharding
-from plumbing.adapters import read_updates, save_adapter  # noqa: F401, as lora.save_adapter
-from plumbing.launch import launch
+from plumbing import files, flags, pretrained
+from plumbing.command_line import launch
+from plumbing.data import split
 from plumbing.messages import blame, progress, require, say, say_samples, say_table
-from plumbing.runs import Run
-from plumbing.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.models import devices, sharding
+from plumbing.models.adapters import read_updates, save_adapter  # noqa: F401, as lora.save_adapter
+from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.runs import plots, results
+from plumbing.runs.run import Run
 
 
 @dataclass
@@ -278,7 +281,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         uses_lora = config.lora_r or config.adapter
         defaults = DEFAULTS if uses_lora else DEFAULTS | FULL_DEFAULTS
         config = flags.fill_defaults(config, defaults, base, device)
-        rows, held_out = data.read_demonstrations(config, tokenizer, Span, run)
+        rows, held_out = split.read_demonstrations(config, tokenizer, Span, run)
         config = flags.count_steps(config, len(rows))
 
         torch.manual_seed(config.seed)  # for A

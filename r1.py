@@ -42,14 +42,17 @@ from torch import Tensor, nn
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained, rollouts, sharding
+from plumbing import files, flags, pretrained
 from plumbing.answers import is_correct, stated_value
-from plumbing.chat import encode_trace
-from plumbing.launch import launch
+from plumbing.command_line import launch
+from plumbing.data import sources, split
+from plumbing.data.chat import encode_trace
 from plumbing.messages import require, say, say_samples, say_table
-from plumbing.reward_functions import RewardFunctions, mean_scores
-from plumbing.runs import Run
-from plumbing.tokenizer import Tokenizer, with_words
+from plumbing.models import devices, sharding
+from plumbing.models.tokenizer import Tokenizer, with_words
+from plumbing.rewards import completions
+from plumbing.rewards.functions import RewardFunctions, mean_scores
+from plumbing.runs.run import Run
 
 Stage = Literal["all", "zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
 LM = tuple[Transformer, Tokenizer]  # a model and its own tokenizer, since the student's may differ
@@ -561,7 +564,7 @@ def reject(task: Task, teacher: LM, rows: list[Row], general: list[Row], file: P
     """
     config = task.config
     if file.exists():  # from before --resume
-        return files.read_rows(str(file), [])
+        return sources.read_rows(str(file), [])
     if config.max_steps == 0:
         return []
 
@@ -705,7 +708,7 @@ def set_up(
 
     general_reward = echo_reward if is_demo else config.general_reward
     task = Task(config, config.reward, general_reward, tests=[])
-    rows, task.tests = data.read_reasoning(
+    rows, task.tests = split.read_reasoning(
         config,
         tokenizer,
         run,
@@ -762,7 +765,7 @@ def show_rollout(
     records = only(["prompt", "completion", "rewards"], samples)
     for record, reward, advantage in zip(records, rewards, advantages, strict=True):
         record |= {"reward": reward.item(), "advantage": advantage.item()}
-    rollouts.save(stage, records, task.config, last_step, task.graders["accuracy"])
+    completions.save(stage, records, task.config, last_step, task.graders["accuracy"])
 
     traces = only(["prompt", "completion", "accuracy"], samples[::8])  # every eighth sample
     files.write_rows(traces, stage.path / f"traces/{stage.step}.jsonl")

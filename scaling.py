@@ -44,11 +44,14 @@ from torch import Tensor, nn
 
 import common
 from common import Row, Transformer
-from plumbing import charts, data, devices, flags, messages, pretrained, results, tables
-from plumbing.launch import launch
+from plumbing import flags, messages, pretrained
+from plumbing.command_line import launch
+from plumbing.data import split, tables
 from plumbing.messages import require, say
-from plumbing.runs import Run
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.models import devices
+from plumbing.models.tokenizer import byte_tokenizer
+from plumbing.runs import charts, results
+from plumbing.runs.run import Run
 
 Number = Any  # a float, or a numpy array of them: the laws take either
 
@@ -325,7 +328,7 @@ class Sweep:
 
         name = config.tokenizer
         self.tokenizer = pretrained.load_tokenizer(name) if name else byte_tokenizer()
-        self.text, self.test = data.read_tokens(config, self.tokenizer)  # (sequences, T + 1)
+        self.text, self.test = split.read_tokens(config, self.tokenizer)  # (sequences, T + 1)
         batches = len(self.text) // config.batch_size
         have = batches * config.batch_size * config.max_length
         need = max(tokens, longer)

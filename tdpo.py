@@ -31,7 +31,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from pathlib import Path
 from random import Random
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -41,11 +41,13 @@ from torch.utils.checkpoint import checkpoint
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import data, devices, files, flags, pretrained, sharding
-from plumbing.launch import launch
+from plumbing import files, flags, pretrained
+from plumbing.command_line import launch
+from plumbing.data import split
 from plumbing.messages import progress, require, say_samples
-from plumbing.runs import Run
-from plumbing.tokenizer import Tokenizer, letter_tokenizer
+from plumbing.models import devices, sharding
+from plumbing.models.tokenizer import Tokenizer, letter_tokenizer
+from plumbing.runs.run import Run
 
 
 @dataclass
@@ -186,7 +188,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
         policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
         config = flags.fill_defaults(config, DEFAULTS, policy, device)
-        pairs, held_out = data.read_pairs(config, tokenizer, Pair, run)
+        pairs, held_out = split.read_pairs(config, tokenizer, Pair, run)
         config = flags.count_steps(config, len(pairs))
 
         if config.fsdp:

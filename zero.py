@@ -40,11 +40,15 @@ from torch.utils._pytree import tree_leaves
 
 import common
 from common import Ids, Row, Transformer
-from plumbing import charts, data, devices, flags, messages, pretrained, spawn
-from plumbing.launch import launch
+from plumbing import flags, messages, pretrained
+from plumbing.command_line import launch
+from plumbing.data import split
 from plumbing.messages import require, say
-from plumbing.runs import Run
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.models import devices
+from plumbing.models.tokenizer import byte_tokenizer
+from plumbing.models.weights import read_weights
+from plumbing.runs import charts, spawn
+from plumbing.runs.run import Run
 
 
 @dataclass
@@ -378,7 +382,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         else:
             tokenizer = pretrained.load_tokenizer(config.model)
         config = flags.fill_defaults(config, DEFAULTS, model, device)
-        rows, held_out = data.read_text(config, tokenizer, run)
+        rows, held_out = split.read_text(config, tokenizer, run)
 
         params = sum(p.numel() for p in model.parameters())
         mixed = config.dtype == "bfloat16"
@@ -394,7 +398,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             model.layers,
             dtype=dtype,
             device=device,
-            read=pretrained.read_weights,
+            read=read_weights,
         )
 
         size = config.micro_batch_size

@@ -28,6 +28,7 @@ from experiments.pieces import remembered
 from experiments.plot_runs import keep, panels, read_log
 from plumbing import files, pretrained
 from plumbing.answers import accuracy_reward
+from plumbing.data import sources
 
 BATCH = 8  # rows per step
 GROUP = 8
@@ -139,7 +140,7 @@ def main(
 ) -> None:
     task = maze.Task(task_folder)
     model = task.model("base", seed=0)
-    problems = files.read_rows(task.file("train"), [])[: steps * BATCH]
+    problems = sources.read_rows(task.file("train"), [])[: steps * BATCH]
     inputs = {"steps": steps, "trl": trl.__version__, "transformers": transformers.__version__}
 
     results: Row = dict(inputs)

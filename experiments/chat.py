@@ -13,8 +13,9 @@ import tyro
 
 import common
 from common import Row
-from plumbing import devices, pretrained
+from plumbing import pretrained
 from plumbing.messages import require, say
+from plumbing.models import devices
 
 
 def main(

@@ -21,7 +21,9 @@ import tdpo
 from common import Row
 from experiments.pieces import gain, interval, measured, trained
 from experiments.plot_runs import keep, panels, plot_means, read_log
-from plumbing import data, devices, pretrained
+from plumbing import pretrained
+from plumbing.data import split
+from plumbing.models import devices
 
 METHODS = {"DPO": dpo, "TDPO2": tdpo}
 
@@ -53,7 +55,7 @@ def marks(config: Any, size: int, name: str) -> dict[str, list[float]]:
     policy, _ = pretrained.load(name)
     for model in policy, reference:
         devices.place(model, device, config)
-    _, pairs = data.read_pairs(replace(config, eval_size=size), tokenizer, tdpo.Pair)
+    _, pairs = split.read_pairs(replace(config, eval_size=size), tokenizer, tdpo.Pair)
     scores = [tdpo.score(policy, reference, micro) for micro in common.my_chunks(pairs, 2)]
     logratio, kl, _ = torch.cat(scores, dim=2)  # each (2, pairs)
 

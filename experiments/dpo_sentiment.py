@@ -29,7 +29,8 @@ from common import Ids, Row, Transformer
 from experiments.pieces import interval, remembered, trained
 from experiments.plot_runs import keep, panels
 from plumbing import files, pretrained
-from plumbing.settings import as_json
+from plumbing.data import sources
+from plumbing.runs.resuming import as_json
 
 METHODS: dict[str, tuple] = {  # each one's script, its flags, and the betas to try
     "DPO": (dpo, {}, (0.1, 0.5)),
@@ -78,7 +79,7 @@ def split_prefixes(settings: Settings) -> list[list[Ids]]:
     """The first 2 to 8 tokens of reviews: to train on, to validate on and to test on."""
     _, tokenizer = pretrained.load(settings.model, lazy=True)
     rng = Random(settings.seed)
-    reviews = files.read_rows(settings.data, ["text"])
+    reviews = sources.read_rows(settings.data, ["text"])
     starts = {tuple(tokenizer.encode(row["text"])[: rng.randint(2, 8)]) for row in reviews}
     sizes = [settings.prompts, settings.test_prompts // 4, settings.test_prompts]
     drawn = rng.sample(sorted(starts), sum(sizes))

@@ -29,8 +29,9 @@ import tyro
 import common
 from common import Row
 from plumbing import files, pretrained
-from plumbing.results import peak_memory_bytes
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.data import sources
+from plumbing.models.tokenizer import byte_tokenizer
+from plumbing.runs.results import peak_memory_bytes
 
 SCRIPTS = "zero", "lora", "scaling", "instructgpt", "grpo", "r1", "dpo", "tdpo"
 USUAL = {"rows": 4, "length": 48, "group": 4}  # rows are a batch's, and the file has 50 batches
@@ -71,7 +72,7 @@ def measure(script: str, size: dict[str, int], vocabulary: int) -> Row:
         model = common.Transformer(common.ModelConfig(vocabulary, 64, 168, 2, 4))
         pretrained.save(model, tokenizer, Path(folder, "model"))
         summary = module.train(module.Config(**flags_for(script, Path(folder), **size)))
-        last = files.read_rows(f"{folder}/run/metrics.jsonl", [])[-1]
+        last = sources.read_rows(f"{folder}/run/metrics.jsonl", [])[-1]
     return {"seconds": last["step_time"], "peak_gb": summary["peak_memory_bytes"] / 1e9}
 
 
@@ -128,7 +129,7 @@ def measure_reading(kind: str, megabytes: float, tokenizer_name: str) -> Row:
         started = time.perf_counter()
         with patch.object(common, "batch_at", note_the_first_batch):
             script.train(script.Config(**paths, **short))
-        steps = [row["step_time"] for row in files.read_rows(f"{folder}/run/metrics.jsonl", [])]
+        steps = [row["step_time"] for row in sources.read_rows(f"{folder}/run/metrics.jsonl", [])]
     return figures | {"bytes": size, "step_seconds": median(steps)}
 
 

@@ -12,7 +12,8 @@ import re
 
 import tyro
 
-from plumbing import answers, files
+from plumbing import answers
+from plumbing.data import sources
 
 NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 
@@ -66,7 +67,7 @@ def report(name: str, cases: list[tuple[str, str, bool]]) -> None:
 
 
 def report_golds(source: str) -> None:
-    golds = [str(row["answer"]) for row in files.read_rows(source, [])]
+    golds = [str(row["answer"]) for row in sources.read_rows(source, [])]
     unmatched = []
     fooled = []
     for gold in golds:
@@ -89,13 +90,13 @@ def report_golds(source: str) -> None:
 
 def main(gsm8k: str, math: str, /, golds: tuple[str, ...] = ()) -> None:
     cases = []
-    for row in files.read_rows(gsm8k, []):
+    for row in sources.read_rows(gsm8k, []):
         solutions = [value for value in row.values() if isinstance(value, dict)]
         cases += [(s["solution"], row["ground_truth"], s["is_correct"]) for s in solutions]
     report("GSM8K", cases)
 
     cases = []
-    for row in files.read_rows(math, []):
+    for row in sources.read_rows(math, []):
         verdicts = zip(row["code"], row["score"], strict=True)
         cases += [(text, row["answer"], score) for text, score in verdicts]
     report("MATH", cases)

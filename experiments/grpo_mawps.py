@@ -19,9 +19,11 @@ from common import Row
 from experiments.grpo_pass_at_k import majority_and_pass
 from experiments.pieces import gain, interval, remembered, trained
 from experiments.plot_runs import keep, panels, plot_means, read_log
-from plumbing import data, devices, pretrained
+from plumbing import pretrained
 from plumbing.answers import final_answer, gold_value, value_of
-from plumbing.settings import as_json
+from plumbing.data import split
+from plumbing.models import devices
+from plumbing.runs.resuming import as_json
 
 KS = [1, 2, 4, 8]
 
@@ -46,7 +48,7 @@ def write_replies(name: str, config: grpo.Config, short: int, greedy: bool) -> l
     """The replies to each test question in turn, whole and as cut off after `short` tokens."""
     model, tokenizer = pretrained.load(name)
     devices.place(model, devices.pick_device("auto"), config)
-    _, questions = data.read_problems(config, tokenizer)
+    _, questions = split.read_problems(config, tokenizer)
     samples, _ = grpo.Environment(tokenizer, config).rollout(model, questions, [0], greedy)
 
     per_question = len(samples) // len(questions)

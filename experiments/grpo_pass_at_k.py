@@ -15,8 +15,10 @@ import tyro
 import common
 import grpo
 from experiments.plot_runs import band, panels
-from plumbing import data, devices, files, pretrained
+from plumbing import files, pretrained
 from plumbing.answers import final_answer, gold_value, value_of
+from plumbing.data import split
+from plumbing.models import devices
 
 
 def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tuple[float, float]:
@@ -32,7 +34,7 @@ def measure(run: Path, stage: str, ks: list[int], rows: int, temperature: float)
     start = config.model or str(run / "base")
     model, tokenizer = pretrained.load(start if stage == "before" else str(run / "model"))
     config.data = config.data or str(run / "toy.jsonl")
-    _, held_out = data.read_problems(config, tokenizer)
+    _, held_out = split.read_problems(config, tokenizer)
     model.to(devices.pick_device("auto"))
     samples, _ = grpo.Environment(tokenizer, config).rollout(model, held_out, key=[0])
     answers = [value_of(final_answer(tokenizer.decode(s.completion))) for s in samples]

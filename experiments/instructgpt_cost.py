@@ -22,6 +22,7 @@ import instructgpt
 from common import Ids
 from experiments.speed import timing
 from plumbing import files, pretrained
+from plumbing.data import sources
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Work:
 
 def prepare(work: Work) -> tuple[instructgpt.Models, list[Ids], list[Ids]]:
     policy, tokenizer = pretrained.load(work.model)
-    ids = tokenizer.encode(files.read_rows(work.data, ["text"], whole=True)[0]["text"])
+    ids = tokenizer.encode(sources.read_rows(work.data, ["text"], whole=True)[0]["text"])
     pieces = [ids[i * work.tokens :][: work.tokens] for i in range(5 * work.prompts)]
     prompts = [prompt for prompt in pieces[: work.prompts] for _ in range(4)]
     reference = copy.deepcopy(policy).requires_grad_(False)

@@ -19,6 +19,7 @@ import instructgpt
 from common import Row
 from experiments import dpo_sentiment
 from plumbing import files, pretrained
+from plumbing.data import sources
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Settings(dpo_sentiment.Settings):
 def main(settings: Settings) -> None:
     started, judge = time.perf_counter(), dpo_sentiment.load_judge(settings.judge)
     model, tokenizer = pretrained.load(settings.model)
-    rng, reviews = Random(settings.seed), files.read_rows(settings.data, ["text"])
+    rng, reviews = Random(settings.seed), sources.read_rows(settings.data, ["text"])
     starts = sorted({tuple(tokenizer.encode(r["text"])[: rng.randint(2, 8)]) for r in reviews})
     prompts = [list(p) for p in rng.sample(starts, settings.prompts + settings.test_prompts)]
     prompts, tests = prompts[: settings.prompts], prompts[settings.prompts :]

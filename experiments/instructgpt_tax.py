@@ -23,8 +23,9 @@ import instructgpt
 from common import Row
 from experiments.plot_runs import keep, panels
 from instructgpt import Config, Models
-from plumbing import data, files, pretrained
-from plumbing.runs import Run
+from plumbing import files, pretrained
+from plumbing.data import split
+from plumbing.runs.run import Run
 
 
 @cache
@@ -34,7 +35,7 @@ def open_run(run: Path) -> tuple[Config, Models, Row, Row]:
     sft, tokenizer = pretrained.load(f"{run}/sft/model")
     reward, _ = instructgpt.load_reward_model(f"{run}/rm/model")
     sources: Row = {name: f"{run}/{name}.jsonl" for name in [*instructgpt.STAGES, "pretrain"]}
-    rows, tests = data.read_stages(sources, config, tokenizer, instructgpt.Example)
+    rows, tests = split.read_stages(sources, config, tokenizer, instructgpt.Example)
     return config, Models(tokenizer, sft, reward, sft, reward), rows, tests
 
 

@@ -21,6 +21,7 @@ from common import Row
 from experiments.pieces import measured
 from experiments.plot_runs import panels
 from plumbing import files, pretrained
+from plumbing.data import sources
 
 RANKS = [(1, "qv"), (4, "qv"), (8, "qv"), (64, "qv")]
 EQUAL_BUDGET = [(8, "q"), (8, "k"), (8, "v"), (8, "o"), (4, "qk"), (4, "qv"), (2, "qkvo")]
@@ -42,7 +43,7 @@ class Settings:
 def read_references(file: str) -> dict[str, list[str]]:
     """Each prompt's descriptions."""
     references: dict[str, list[str]] = {}
-    for row in files.read_rows(file, ["mr", "ref"]):
+    for row in sources.read_rows(file, ["mr", "ref"]):
         references.setdefault(row["mr"], []).append(row["ref"])
     return references
 

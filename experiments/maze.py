@@ -22,7 +22,7 @@ import r1
 from common import Row
 from experiments.pieces import trained
 from plumbing import files, pretrained
-from plumbing.tokenizer import Tokenizer, with_words
+from plumbing.models.tokenizer import Tokenizer, with_words
 
 ROOMS = [str(number) for number in range(10, 60)]
 DOORS = ascii_lowercase

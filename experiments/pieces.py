@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from common import Row
-from plumbing import durable, files
+from plumbing import files
 from plumbing.messages import require
-from plumbing.settings import as_json
+from plumbing.runs.resuming import as_json
 
 # Student's t for a 95% interval, by the number of values. Past these, it is within 13% of 1.96.
 T_95 = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
@@ -26,7 +26,7 @@ def remembered(file: Path, inputs: Row, work: Callable[[], Any]) -> Any:
     if not file.exists():
         result = work()
         file.parent.mkdir(parents=True, exist_ok=True)
-        durable.write_json(file, {"inputs": inputs, "result": result})
+        files.write_json(file, {"inputs": inputs, "result": result})
 
     kept = files.read_json(file)
     changed = [key for key, value in inputs.items() if kept["inputs"].get(key) != value]

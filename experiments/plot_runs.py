@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 import common
 from common import Row
 from plumbing import files
+from plumbing.data import sources
 from plumbing.messages import require, say_table
 
 
 def read_log(run: Path) -> list[Row]:
-    return files.read_rows(str(run / "metrics.jsonl"), [])
+    return sources.read_rows(str(run / "metrics.jsonl"), [])
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 from experiments.plot_runs import keep, panels
-from plumbing import files
+from plumbing.data import sources
 
 WORDS = ("wait", "mistake", "however", "but", "retry", "error", "verify", "wrong", "check")
 
@@ -18,7 +18,7 @@ def main(stage: Path, /, words: tuple[str, ...] = WORDS) -> None:
     """Writes reflection.png and reflection.json into the stage's folder."""
     rates, wanted = {}, {word.lower() for word in words}
     for file in sorted(stage.glob("traces/*.jsonl"), key=lambda file: int(file.stem)):
-        text = " ".join(row["completion"] for row in files.read_rows(str(file), []))
+        text = " ".join(row["completion"] for row in sources.read_rows(str(file), []))
         said = re.findall(r"\w+", re.sub(r"</?(think|answer)>", " ", text).lower())
         rates[int(file.stem)] = 1000 * sum(word in wanted for word in said) / max(1, len(said))
     if not rates:

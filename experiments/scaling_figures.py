@@ -18,8 +18,8 @@ import tyro
 import scaling
 from common import ModelConfig, Row, Transformer
 from experiments.plot_runs import keep, panels
-from plumbing import data
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.data import split
+from plumbing.models.tokenizer import byte_tokenizer
 from scaling import LAWS, count_params
 
 # Width, layers and heads
@@ -43,7 +43,7 @@ class Study:
         self.settings = settings
         self.every = max(1, settings.steps // 50)  # steps between the points of a curve
         self.config = scaling.Config(settings.data, eval_size=256, seed=settings.seed)
-        self.text, self.test = data.read_tokens(self.config, byte_tokenizer())
+        self.text, self.test = split.read_tokens(self.config, byte_tokenizer())
 
     def curve(self, width: int, batch: int = 16, sequences: int | None = None) -> Iterator[Row]:
         """An endless run at a constant learning rate, so that any point of it could be the end."""

@@ -22,9 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import common
 import grpo
 from common import ModelConfig, Row, Transformer
-from plumbing import data, files, pretrained, sharding
+from plumbing import files, pretrained
+from plumbing.data import split
 from plumbing.messages import say, say_table
-from plumbing.runs import Run
+from plumbing.models import sharding
+from plumbing.runs.run import Run
 
 QWEN_7B = ModelConfig(
     vocab_size=152_064,
@@ -77,7 +79,7 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     found: Row = {}
     trained: list[torch.Tensor] = []
-    read_problems = data.read_problems
+    read_problems = split.read_problems
     make_optimizer = grpo.make_optimizer
     update_policy = grpo.update_policy
     generate = common.generate
@@ -126,7 +128,7 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
         fsdp=True,
     )
     with (
-        patch.object(data, "read_problems", before_the_weights),
+        patch.object(split, "read_problems", before_the_weights),
         patch.object(grpo, "make_optimizer", with_moments),
         patch.object(common, "generate", sampling),
         patch.object(grpo, "update_policy", after_a_micro_batch),

@@ -16,9 +16,10 @@ import torch
 
 import lora
 from common import Row
-from plumbing import devices, files, flags, pretrained
-from plumbing.launch import launch
+from plumbing import files, flags, pretrained
+from plumbing.command_line import launch
 from plumbing.messages import blame, require
+from plumbing.models import devices
 
 SCRIPTS = ["dpo", "tdpo", "grpo", "r1"]
 

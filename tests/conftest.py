@@ -8,7 +8,7 @@ from helpers import write_jsonl
 import common
 import r1
 from plumbing import pretrained
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.models.tokenizer import byte_tokenizer
 
 
 @pytest.fixture(scope="session")

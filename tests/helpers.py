@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from plumbing.runs import Run
+from plumbing.runs.run import Run
 
 ROOT = Path(__file__).parent.parent
 

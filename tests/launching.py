@@ -17,7 +17,7 @@ import pytest
 import torch
 from helpers import ROOT, flags, write_jsonl
 
-from plumbing.launch import launch
+from plumbing.command_line import launch
 
 SCRIPTS = ["zero", "lora", "scaling", "instructgpt", "grpo", "r1", "dpo", "tdpo"]
 DRAWING = "matplotlib.figure.Figure.savefig"  # which would take most of a short run's time

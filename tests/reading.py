@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 from helpers import write_jsonl
 
-from plumbing import data
-from plumbing.tokenizer import Tokenizer, byte_tokenizer
+from plumbing.data import split
+from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 
 TRL_TEMPLATES = Path(find_spec("trl").submodule_search_locations[0], "chat_templates")
 BRACKETS = (
@@ -83,16 +83,16 @@ def read(job, source, tokenizer, run=None, **flags):
     """The rows to train on and to test on that the reader gives to one kind of training."""
     config = SimpleNamespace(**SETTINGS | {"data": str(source)} | flags)
     if job == "lora":
-        return data.read_demonstrations(config, tokenizer, as_tuple, run)
+        return split.read_demonstrations(config, tokenizer, as_tuple, run)
     if job == "dpo":
-        return data.read_pairs(config, tokenizer, as_tuple, run)
+        return split.read_pairs(config, tokenizer, as_tuple, run)
     if job == "grpo":
-        return data.read_problems(config, tokenizer, run, flags.get("needs", "answer"))
+        return split.read_problems(config, tokenizer, run, flags.get("needs", "answer"))
     if job == "r1":
-        files, tests = data.read_reasoning(config, tokenizer, run, "needs" not in flags, False)
+        files, tests = split.read_reasoning(config, tokenizer, run, "needs" not in flags, False)
         return files["data"], tests
     config.stage = job
-    rows, tests = data.read_stages({job: config.data}, config, tokenizer, as_tuple, run)
+    rows, tests = split.read_stages({job: config.data}, config, tokenizer, as_tuple, run)
     return rows[job], tests[job]
 
 

@@ -28,6 +28,7 @@ from experiments import (
     r1_stages,
 )
 from plumbing import files
+from plumbing.data import sources
 
 
 def test_majority_and_pass_by_hand():
@@ -97,7 +98,7 @@ def task(tmp_path, monkeypatch):
 def test_the_walks_follow_the_maze_and_no_question_is_in_two_files(task):
     prompts = []
     for name in maze.SIZES:
-        rows = files.read_rows(task.file(name), [])
+        rows = sources.read_rows(task.file(name), [])
         prompts += [row["prompt"] for row in rows]
         for row in rows:
             if "answer" in row:

@@ -30,9 +30,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import common
 from experiments.speed import synthetic
-from plumbing import devices, pretrained
-from plumbing.stopping import Stopped
-from plumbing.tokenizer import byte_tokenizer
+from plumbing import pretrained
+from plumbing.models import devices
+from plumbing.models.tokenizer import byte_tokenizer
+from plumbing.runs.stopping import Stopped
 
 DEVICE = os.environ.get("PAPERTRAIN_DEVICE", "cuda")
 SHAPE = os.environ.get("PAPERTRAIN_SHAPE", "small" if DEVICE == "cuda" else "tiny")

@@ -19,7 +19,7 @@ import grpo
 import r1
 import scaling
 import zero
-from plumbing import files
+from plumbing.data import sources
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -87,7 +87,7 @@ def test_rows_come_back_as_they_were_written(tmp_path_factory, rows, mark, end):
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     (folder / "a.jsonl").write_bytes(end.join(lines).encode())
     for name in "a.csv", "a.jsonl":
-        assert files.read_rows(str(folder / name), ["prompt", "answer"]) == rows
+        assert sources.read_rows(str(folder / name), ["prompt", "answer"]) == rows
 
 
 @given(st.integers(1000, 10**15))

@@ -21,8 +21,9 @@ import common
 from common import Row
 from experiments.speed import release, sides, synthetic, timing
 from experiments.speed.shared import Work
-from plumbing import devices, files
+from plumbing import files
 from plumbing.messages import require
+from plumbing.models import devices
 
 ALL = ["sampling", "grpo", "ppo", "dpo", "lora"]
 

@@ -10,7 +10,7 @@ from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 from plumbing import pretrained
-from plumbing.data import read_pairs
+from plumbing.data.split import read_pairs
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=256)
 USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=1)  # its 2 is no faster

@@ -7,7 +7,7 @@ from common import Ids, Row
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import files
+from plumbing.data import sources
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M-Instruct", rows=2, group=8, tokens=64)
 USUAL |= dict(micro_batch_size=4, peer_micro_batch_size=2)  # its 4 and 8 are no faster
@@ -37,7 +37,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import trl
 
     shared.replay_peer(work, turn)
-    rows = shared.in_our_order(files.read_rows(work.data, []), work)
+    rows = shared.in_our_order(sources.read_rows(work.data, []), work)
     chats = [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
     config = trl.GRPOConfig(
         folder,

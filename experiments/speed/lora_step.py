@@ -13,7 +13,9 @@ from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 from plumbing import files, pretrained
-from plumbing.data import read_demonstrations
+from plumbing.data.split import read_demonstrations
+from plumbing.models.configs import parse_config
+from plumbing.models.hub import model_file
 
 USUAL = dict(model="openai-community/gpt2", rows=8, tokens=1024)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=2)  # its 8 is slower
@@ -23,8 +25,8 @@ LEARNING_RATE = 2e-4
 
 
 def write_adapter(work: Work, folder: Path) -> str:
-    file = pretrained.model_file(work.model, "config.json")
-    shape = pretrained.parse_config(files.read_json(file))
+    file = model_file(work.model, "config.json")
+    shape = parse_config(files.read_json(file))
     width = shape.hidden_size
     if shape.gpt2:
         attention = "transformer.h.{}.attn"

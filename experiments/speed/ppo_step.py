@@ -14,9 +14,11 @@ from common import Ids
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import devices, files, pretrained
+from plumbing import pretrained
+from plumbing.data import sources
 from plumbing.messages import require
-from plumbing.tokenizer import Tokenizer
+from plumbing.models import devices
+from plumbing.models.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
@@ -26,7 +28,7 @@ LEARNING_RATE = 1e-6
 
 
 def read_prompts(work: Work, tokenizer: Tokenizer) -> list[Ids]:
-    rows = shared.in_our_order(files.read_rows(work.data, []), work)
+    rows = shared.in_our_order(sources.read_rows(work.data, []), work)
     return [tokenizer.encode_prompt(row["question"]) for row in rows]
 
 

@@ -12,15 +12,17 @@ import grpo
 from common import Ids
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import devices, files, pretrained
-from plumbing.tokenizer import Tokenizer
+from plumbing import pretrained
+from plumbing.data import sources
+from plumbing.models import devices
+from plumbing.models.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256)
 USUAL_ON_GPU = dict(rows=16)
 
 
 def batches(work: Work, tokenizer: Tokenizer) -> list[list[Ids]]:
-    rows = files.read_rows(work.data, [])
+    rows = sources.read_rows(work.data, [])
     steps = [common.batch_at(rows, step + 1, work.rows, 0) for step in range(work.steps + 1)]
     return [[tokenizer.encode_prompt(row["question"]) for row in batch] for batch in steps]
 

@@ -14,7 +14,7 @@ import tyro
 import common
 from common import Ids, Row
 from experiments.speed.timing import Turn
-from plumbing.runs import Run
+from plumbing.runs.run import Run
 
 
 @dataclass

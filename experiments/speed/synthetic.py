@@ -13,7 +13,8 @@ import torch
 from common import ModelConfig, Row, Transformer
 from plumbing import files, pretrained
 from plumbing.messages import blame, require
-from plumbing.tokenizer import byte_tokenizer
+from plumbing.models.configs import parse_config
+from plumbing.models.tokenizer import byte_tokenizer
 
 QWEN = {
     "model_type": "qwen2",
@@ -47,11 +48,11 @@ PROMPT_LENGTH = 64  # tokens, at most
 def read_shape(name: str) -> ModelConfig:
     """`name` is one of SHAPES, or the path of a model's config.json."""
     if name.lower() in SHAPES:
-        return pretrained.parse_config(dict(SHAPES[name.lower()]))
+        return parse_config(dict(SHAPES[name.lower()]))
     known = ", ".join(SHAPES)
     require(Path(name).is_file(), f"the shape {name} is not a config.json, or one of {known}")
     with blame(name):
-        return pretrained.parse_config(files.read_json(Path(name)))
+        return parse_config(files.read_json(Path(name)))
 
 
 def write_model(shape: str, folder: Path) -> str:

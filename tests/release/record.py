@@ -21,7 +21,7 @@ from unittest import mock
 
 import cases
 
-from plumbing.runs import Run
+from plumbing.runs.run import Run
 
 VARYING = ["step_time", "seconds", "peak_memory_bytes", "config"]
 

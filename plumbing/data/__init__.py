@@ -1,0 +1,1 @@
+"""Files of data in, rows of token ids out."""

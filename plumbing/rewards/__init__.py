@@ -1,0 +1,1 @@
+"""Users' reward functions, and the completions that they score."""

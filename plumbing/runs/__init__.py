@@ -1,0 +1,1 @@
+"""The output folder: its log, checkpoints and results, stopping and resuming."""

@@ -1,0 +1,284 @@
+"""The held-out split, the report, and the cost of reading."""
+
+import json
+import random
+import re
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+import transformers
+from helpers import write_jsonl
+from reading import SETTINGS, bot, prompt_of, read, read_one, real, text, user, with_template
+from test_tokenizer import TEXT, ours, reference
+
+import common
+from plumbing import pretrained
+from plumbing.data import split
+from plumbing.data import text as documents
+from plumbing.models.tokenizer import byte_tokenizer
+
+JOBS = ["lora", "dpo", "grpo", "r1", "sft", "rm", "ppo"]
+REPLIES = {"chosen": "Yes", "rejected": "No", "answer": "1"}
+QUESTIONS = [f"Q{i}?" for i in range(55)]
+
+
+def questions_in(job, rows, tokenizer):
+    prompts = [tokenizer.decode(prompt_of(job, row, tokenizer)) for row in rows]
+    return {re.search(r"Q\d+\?", prompt)[0] for prompt in prompts}
+
+
+def lowest(count, key=str):
+    return set(
+        sorted(QUESTIONS, key=lambda question: random.Random(key(question)).random())[:count]
+    )
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_same_prompts_are_held_out_in_every_script_layout_and_tokenizer(job, tmp_path):
+    layouts = [
+        lambda question: {"prompt": question},
+        lambda question: {"system": "S", "question": question},
+        lambda question: {"messages": [user(question)]},
+    ]
+    for layout, template in zip(layouts, [None, "qwen3", None], strict=True):
+        tokenizer = real(template) if template else with_template(None)
+        rows = [layout(question) | REPLIES for question in 2 * QUESTIONS]
+        random.Random(0).shuffle(rows)
+        train, test = read(job, write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer)
+        if job == "lora" and "prompt" in rows[0]:
+            assert not tokenizer.template
+        assert questions_in(job, test, tokenizer) == lowest(5)
+        assert questions_in(job, train, tokenizer) == {*QUESTIONS} - lowest(5)
+        assert len(train) == 100
+
+
+@pytest.mark.parametrize("job", ["lora", "dpo", "grpo", "r1", "sft"])
+def test_skipped_rows_do_not_move_the_split(job, tmp_path):
+    empty = dict.fromkeys(REPLIES, "")
+    spoiled = lowest(2) | {*QUESTIONS[:10]} - lowest(5)
+    rows = [{"prompt": q} | (empty if q in spoiled else REPLIES) for q in QUESTIONS]
+    tokenizer = with_template()
+    _, test = read(job, write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer)
+    assert questions_in(job, test, tokenizer) == lowest(5) - lowest(2)
+
+
+@pytest.mark.parametrize(("count", "held"), [(1, 0), (2, 1), (29, 2), (12_000, 1000)])
+def test_a_tenth_is_held_out_within_limits(count, held):
+    train, test = split.hold_out([{"prompt": f"{i}"} for i in range(count)])
+    assert (len(train), len(test)) == (count - held, held)
+
+
+@pytest.mark.parametrize(
+    ("job", "count", "key"),
+    [
+        ("lora", 5, lambda question: str(list(question.encode()))),
+        ("dpo", 5, lambda question: str(tuple(question.encode()))),
+        ("sft", 6, lambda question: str(list(question.encode()))),
+        ("grpo", 5, str),
+        ("r1", 6, str),
+    ],
+)
+def test_a_run_of_format_1_keeps_its_split(job, count, key, tmp_path, capsys):
+    source = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": q} | REPLIES for q in QUESTIONS])
+    tokenizer = byte_tokenizer()
+    _, test = read(job, source, tokenizer, SimpleNamespace(released_split=True))
+    assert questions_in(job, test, tokenizer) == lowest(count, key)
+    assert "began in format 1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_an_overlap_with_the_eval_data_is_reported(job, tmp_path, capsys):
+    rows = [{"prompt": question} | REPLIES for question in QUESTIONS]
+    train = write_jsonl(tmp_path / "train.jsonl", rows[:50])
+    test = write_jsonl(tmp_path / "test.jsonl", rows[47:])
+    rows, tests = read(job, train, with_template(), eval_data=test)
+    assert len(tests) == 8
+    if job in ("lora", "dpo", "grpo"):
+        assert len(rows) == 50 and "3 of them with a prompt that is also" in capsys.readouterr().out
+    else:
+        assert len(rows) == 47 and "3 held out because" in capsys.readouterr().out
+
+
+def test_no_stage_trains_on_the_test_prompts_of_another(tmp_path):
+    rows = [{"prompt": question} | REPLIES for question in QUESTIONS]
+    sources = {
+        "sft": write_jsonl(tmp_path / "sft.jsonl", rows),
+        "rm": write_jsonl(tmp_path / "rm.jsonl", rows[:30]),
+        "ppo": write_jsonl(tmp_path / "ppo.jsonl", rows[25:]),
+    }
+    tokenizer = with_template()
+    found = split.read_stages(sources, SimpleNamespace(**SETTINGS), tokenizer, lambda *row: row)
+    trained, tested = ([row for stage in part.values() for row in stage] for part in found)
+    assert len(tested) == 5 + 3 + 3
+    assert not questions_in("rm", trained, tokenizer) & questions_in("rm", tested, tokenizer)
+
+
+# ---- The report --------------------------------------------------------------------------------
+
+
+def test_the_report_names_columns_rows_and_the_trained_tokens(tmp_path, capsys):
+    rows = [{"id": i, "question": f"Q{i}", "answer": "A", "note": ""} for i in range(1, 21)]
+    for i in range(2, 9):
+        rows[i]["answer"] = " "
+    rows[10]["question"] = ""
+    rows[11]["question"] = "long" * 9
+    rows[12]["answer"] = "long" * 9
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    read("lora", source, with_template(), max_length=20, eval_size=0)
+    assert capsys.readouterr().out.splitlines()[:8] == [
+        f"{source}: skipped 9 of 20 rows",
+        "  Columns used: question, answer. Ignored: id",
+        "  7 skipped for an empty reply (rows 3, 4, 5, 6, 7, ...)",
+        "  1 skipped for an empty prompt (row 11)",
+        "  1 skipped for no room to reply in --max-length 20 (row 12)",
+        "  1 cut to --max-length 20 (row 13)",
+        "The model sees:",
+        "[u]Q1<|end|>[a][[A<|end|>]]",
+    ]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_few_bad_rows_are_skipped_and_mostly_bad_ones_refused(job, tmp_path, capsys):
+    good = [{"prompt": [user(question)]} | REPLIES for question in QUESTIONS[:9]]
+    bad = {"prompt": [user(" ")]} | REPLIES
+    train, test = read(job, write_jsonl(tmp_path / "a.jsonl", [*good, bad]), with_template())
+    assert len(train) + len(test) == 9
+    assert "1 skipped for an empty prompt (row 10)" in capsys.readouterr().out
+    with pytest.raises(common.UserError, match="row 10: the prompt is empty. 10 of 19 rows"):
+        read(job, write_jsonl(tmp_path / "a.jsonl", good + [bad] * 10), with_template())
+
+
+def test_half_of_an_emoji_does_not_stop_a_run(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Hi \ud83d", "answer": "1"}))
+    tokenizer = byte_tokenizer()
+    [row], _ = read("grpo", tmp_path / "a.jsonl", tokenizer)
+    assert tokenizer.decode(row["prompt_ids"]) == "Hi \N{REPLACEMENT CHARACTER}"
+
+
+def test_a_guessed_prompt_is_pointed_out(tmp_path, capsys):
+    row = {"task": "Double 3.", "chosen": "It is 6", "rejected": "It is 3"}
+    read_one("dpo", row, tmp_path, with_template())
+    printed = capsys.readouterr().out
+    assert "Ignored: task" in printed and "1 with no prompt column" in printed
+
+
+def test_an_unknown_role_and_a_row_of_totals_are_pointed_out(tmp_path, capsys):
+    chat = [user("Q"), {"role": "AI", "content": "A"}]
+    with pytest.raises(common.UserError, match="the roles are .'ai', 'user'"):
+        read_one("lora", {"messages": chat}, tmp_path, with_template())
+    read_one("lora", {"messages": [*chat, user("R"), bot("B")]}, tmp_path, with_template())
+    assert "1 with the unknown role 'ai'" in capsys.readouterr().out
+    read_one("grpo", {"question": "Total", "answer": 12}, tmp_path, with_template())
+    assert "a spreadsheet's total" in capsys.readouterr().out
+
+
+def test_text_with_a_template_applied_stays_text_and_is_pointed_out(tmp_path, capsys):
+    tokenizer = real("qwen2_5")
+    row = {"text": "<|im_start|>user\nQ<|im_end|>"}
+    [(prompt, rest, _)] = read_one("lora", row, tmp_path, tokenizer)
+    assert tokenizer.decode(prompt + rest) == row["text"]
+    documents.read_ids(str(tmp_path / "row.jsonl"), tokenizer)
+    assert capsys.readouterr().out.count("give the turns as messages instead") == 2
+
+
+def test_a_text_that_cannot_be_tokenized_is_named_with_its_row(tmp_path, capsys):
+    rows = [{"text": "ab"}, {"text": "a" + " " * 2_000_000 + "b"}, {"text": "cd"}]
+    source = write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert bytes(documents.read_ids(source, byte_tokenizer(), before=[45]).tolist()) == b"-ab-cd"
+    read("lora", source, byte_tokenizer())
+    assert len(re.findall(r"million spaces.*\(row 2\)", capsys.readouterr().out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("eos", "flags", "warns"),
+    [
+        ("<|end|>", {}, True),
+        ("<|im_end|>", {}, False),
+        ("<|end|>", {"lora_r": 0}, False),
+        ("<|end|>", {"target_modules": ("all-linear", "lm_head")}, False),
+    ],
+)
+def test_lora_is_warned_of_a_closing_token_that_a_base_never_learned(
+    eos, flags, warns, tmp_path, capsys
+):
+    tokenizer = with_template(real("qwen2_5_base").settings["chat_template"], eos_token=eos)
+    flags = {"lora_r": 4, "target_modules": ("q_proj",)} | flags
+    read_one("lora", {"prompt": "Q", "completion": "A"}, tmp_path, tokenizer, **flags)
+    assert ("--lora-r 0" in capsys.readouterr().out) == warns
+
+
+def test_a_base_model_is_saved_with_the_chat_format_that_it_was_taught(tmp_path):
+    tokenizer = ours(reference("llama3"))
+    chat = [user("Q"), bot("A")]
+    [(prompt, reply, _)] = read_one("lora", {"messages": chat}, tmp_path, tokenizer)
+    assert text(tokenizer, prompt + reply) == "<|bos|>User: Q\n\nAssistant: A<|endoftext|>"
+    model = common.Transformer(common.ModelConfig(tokenizer.vocab_size, 8, 8, 1, 1))
+    pretrained.save(model, tokenizer, tmp_path / "model")
+
+    saved = pretrained.load_tokenizer(str(tmp_path / "model"))
+    pair = read_one("dpo", {"prompt": "Q", "chosen": "A", "rejected": "B"}, tmp_path, saved)
+    assert pair[:2] == (prompt, reply)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
+    assert theirs.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"] == prompt
+    assert theirs.apply_chat_template(chat)["input_ids"] == prompt + reply
+
+
+# ---- Size --------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("max_length", [100, 10**6])
+def test_the_work_on_a_chat_is_linear_in_its_turns(max_length, tmp_path):
+    def messages_rendered(exchanges):
+        tokenizer, counts = real("qwen2_5"), []
+        render = tokenizer.render
+        tokenizer.render = lambda chat, **more: counts.append(len(chat)) or render(chat, **more)
+        row = {"messages": [user("Q"), bot("A")] * exchanges}
+        read_one("lora", row, tmp_path, tokenizer, max_length=max_length + 100)
+        return sum(counts)
+
+    assert messages_rendered(400) <= 4.2 * messages_rendered(100)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "smollm2", "llama3", "qwen"])
+def test_a_text_read_in_blocks_has_the_tokens_of_the_whole(family, tmp_path, monkeypatch):
+    theirs = reference(family)
+    whole = TEXT[:6000] + "中文。\n\n字，e\u0301 it's  12345 \n" * 20  # noqa: RUF001
+    (tmp_path / "a.txt").write_text(whole + "\n", "utf-8")  # a file's last newline is not text
+    monkeypatch.setattr("plumbing.data.sources._BLOCK", 23)
+    monkeypatch.setattr("plumbing.data.text._BLOCK", 23)
+    for source in str(tmp_path / "a.txt"), write_jsonl(tmp_path / "a.jsonl", [{"text": whole}]):
+        ids = documents.read_ids(source, ours(theirs), ending="\n").tolist()
+        assert ids == theirs.encode(whole + "\n", add_special_tokens=False).ids
+
+
+def test_text_is_cut_into_rows_and_an_overlap_is_reported(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "abcde"}, {"text": "fg"}, {"id": 3}])
+    config = SimpleNamespace(data=source, eval_data=None, eval_size=5, max_length=3)
+    train, test = split.read_text(config, byte_tokenizer())
+    assert [*train, *test] == [[97, 98, 99], [100, 101, 256], [102, 103, 256]] and len(test) == 1
+    config.eval_data = source
+    split.read_text(config, byte_tokenizer())
+    assert "3 to test, 3 in both" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["chats.jsonl", "pairs.json", "text.txt"])
+def test_each_byte_of_input_takes_at_most_three_of_memory(kind, tmp_path, monkeypatch):
+    """One token for each byte is the worst case: a real tokenizer needs a quarter as many."""
+    monkeypatch.setattr("plumbing.data.sources._BLOCK", 4096)
+    words = "some words " * 50
+    chat = json.dumps({"messages": [user(words), bot(words)]}) + "\n"
+    pair = {"prompt": words, "chosen": words, "rejected": words + "!"}
+    contents = {"chats.jsonl": chat * 300, "pairs.json": json.dumps([pair] * 200)}
+    path = tmp_path / kind
+    path.write_text(contents.get(kind, words * 600))
+    tokenizer = with_template()
+
+    tracemalloc.start()
+    if kind == "text.txt":
+        documents.read_chunks(str(path), tokenizer, 100)
+    else:
+        read("lora" if "chats" in kind else "dpo", path, tokenizer, eval_size=1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert path.stat().st_size < peak < 3 * path.stat().st_size
