@@ -7,7 +7,7 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
     torchrun --nproc-per-node 8 instructgpt.py --model Qwen/Qwen2.5-0.5B --sft-data demos.jsonl \\
         --rm-data rankings.jsonl --ppo-data prompts.jsonl --pretrain-data text.txt
 
-    Fig. 2            the three steps            train
+    Fig. 2            the three steps            instructgpt
     Step 1            supervised fine-tuning     train_sft                      --stage sft
     Step 2, Eq. 1     the reward model           ranking_loss, train_reward     --stage rm
     Step 3, Eq. 2     PPO and PPO-ptx            token_rewards, train_ppo       --stage ppo
@@ -17,7 +17,7 @@ Where we differ from the paper:
   change, as openai/lm-human-preferences does, and whiten advantages over a rollout.
 - Our reward and value models start as copies of the SFT model. The paper's are 6B for every policy.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
-- SFT has no dropout or pretraining text, and PPO no weight average. We clip the gradient's norm.
+- SFT has no dropout or pretraining text, and PPO no weight average. Gradients are clipped to 1.
 - A reply that is cut off before it ends loses --missing-eos-penalty from its reward.
 - PPO harms other skills (Sec. 4.2's alignment tax). We measure that by the pretraining loss.
 
@@ -25,83 +25,62 @@ Shapes: B rows, T tokens of a reply, N tokens in all, K replies to one prompt.
 """
 
 import math
-import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.optim import AdamW
+from torch.optim import Optimizer
 
 import common
-from common import Ids, Row, Transformer
-from plumbing import files, flags, pretrained
-from plumbing.command_line import launch
-from plumbing.data import split
-from plumbing.messages import blame, require, say_samples, say_table
-from plumbing.models import devices
-from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
-from plumbing.runs.run import Run
+from common import Files, Free, Ids, Positive, Rate, Row, Run, Source, Tokenizer, Transformer
 
 
-@dataclass
-class Config:
+@dataclass(kw_only=True)
+class Config(common.Flags):
     """Align a language model in three steps. Flags left at None are chosen to suit the model."""
 
-    model: str | None = None  # hub id or folder; None runs the demo
     stage: Literal["all", "sft", "rm", "ppo"] = "all"  # run all three steps, or one
-    data: str | None = None  # the rows of a single --stage: a file, or NAME[:CONFIG[:SPLIT]]
-    sft_data: str | None = None  # demonstrations; their mean reward is also set to 0
-    rm_data: str | None = None  # rankings, or chosen and rejected pairs
-    ppo_data: str | None = None  # prompts; a file of demonstrations or rankings also works
-    pretrain_data: str | None = None  # text for PPO-ptx; its held-out loss is reported
-    reward_model: str | None = None  # a trained one: skips step 2, or --stage rm trains it further
-    eval_data: str | None = None  # for the last stage; otherwise a tenth of the prompts is held out
-
-    sft_epochs: int = 2  # paper: 2 for the model that PPO starts from
-    rm_epochs: int = 1  # paper: 1, since more overfits
-    sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: up to 1.04e-5)
-    rm_learning_rate: float | None = None  # of the reward and value models (paper: 9e-6)
-    learning_rate: float | None = None  # the policy's in PPO; constant after the warm-up
+    sft_epochs: Positive[int] = 2  # paper: 2 for the model that PPO starts from
+    rm_epochs: Positive[int] = 1  # paper: 1, since more overfits
+    sft_learning_rate: Rate | None = None  # falls to a tenth along a cosine (paper: up to 1.04e-5)
+    rm_learning_rate: Rate | None = None  # of the reward and value models (paper: 9e-6)
+    learning_rate: Rate | None = None  # the policy's in PPO; constant after the warm-up
     warmup_steps: int = 10  # of PPO (paper: 10)
     beta: float = 0.02  # weight of the KL penalty (paper: 0.02)
-    ptx_coef: float = 1.0  # gamma, weight of the loss on any --pretrain-data; 0 is plain PPO
-    ptx_ratio: int = 1  # pretraining examples per episode (paper: 8)
-    epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon, and a value's change to +- epsilon
+    ptx_coef: float = 1.0  # gamma, weight of the loss on any pretraining text; 0 is plain PPO
+    ptx_ratio: Positive[int] = 1  # pretraining examples per episode (paper: 8)
+    epsilon: Positive[float] = 0.2  # clips the ratio to 1 +- epsilon, and a value's change
     lam: float = 0.95  # GAE's lambda, from arXiv:2009.01325
-    num_mini_batches: int = 4  # updates per rollout, each on its own part (paper: 8)
+    num_mini_batches: Positive[int] = 4  # updates per rollout, each on its own part (paper: 8)
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
-    temperature: float = 1.0  # for sampling, and so for every log-probability in PPO
+    temperature: Positive[float] = 1.0  # for sampling, and so for every log-probability in PPO
 
-    ppo_steps: int | None = None  # PPO steps (paper: 500); overrides --max-steps' default
-    max_steps: int | None = None  # PPO steps, and the most for SFT and RM; 0 only evaluates
-    batch_size: int | None = None  # prompts, over all ranks (paper: SFT 32, RM 64 and PPO 512)
-    micro_batch_size: int | None = None  # rows per forward pass (x8 when sampling)
-    max_completion_length: int | None = None  # tokens that PPO samples (paper: 1024)
-    max_length: int | None = None  # tokens of a prompt and its reply, and of a pretraining example
-    eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
-    eval_steps: int = 0  # also evaluate every so many steps
-    save_steps: int = 50  # save a checkpoint every so many steps, and at each stage's end
+    ppo_steps: common.Duration[int] | None = None  # PPO steps (paper: 500)
+    max_steps: Free[int] | None = None  # PPO steps, and the most for SFT and RM; 0 only evaluates
+    batch_size: Positive[int] | None = None  # prompts per step (paper: SFT 32, RM 64 and PPO 512)
+    micro_batch_size: Free[Positive[int]] | None = None  # rows per forward pass (x8 when sampling)
+    max_completion_length: Positive[int] | None = None  # tokens that PPO samples (paper: 1024)
 
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the run in --output-dir
-    seed: int = 0  # decides the order of the rows, the samples, and the demo's model
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; weights stay fp32
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
-
-    chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
+    # Only `train` reads these. --data is the file of a single --stage, and --eval-data is for the
+    # last stage that runs.
+    sft_data: Source = None  # demonstrations; their mean reward is also set to 0
+    rm_data: Source = None  # rankings, or chosen and rejected pairs
+    ppo_data: Source = None  # prompts; a file of demonstrations or rankings also works
+    pretrain_data: Source = None  # text for PPO-ptx; its held-out loss is reported
+    reward_model: Source = None  # a trained one: skips step 2, or --stage rm trains it further
+    completion_column: Files[str] | None = None  # a demonstration's column, if its name is unusual
+    chosen_column: Files[str] | None = None  # the better reply's column
+    rejected_column: Files[str] | None = None  # the worse reply's column
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -115,9 +94,7 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "max_completion_length": (16, 32, 256),
     "max_length": (48, 256, 1024),
     "eval_size": (500, 16, 500),
-    "dtype": ("float32", "float32", "bfloat16"),
 }
-STAGES = ["sft", "rm", "ppo"]
 
 # ---- Fig. 2: the three steps -------------------------------------------------------------------
 
@@ -137,98 +114,78 @@ class Models:
     reward: "RewardModel" = None  # no longer trained after step 2
     reference: Transformer = None  # pi_SFT, frozen
     value: "RewardModel" = None  # starts as the reward model, and is trained beside the policy
+    judge: Callable[[str, str], float] = None  # a true score of a reply, if evaluation has one
 
 
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Align `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
-    stages, sources = check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def instructgpt(
+    models: Models,  # with a policy to train in place, and any reward model that is ready
+    rows: dict[str, Sequence[Example]],  # under "sft", "rm", "ppo" and, for PPO-ptx, "pretrain"
+    tests: dict[str, Sequence[Example]],  # held-out rows, under the same names
+    config: Config,
+    run: Run,
+) -> None:
+    config = run.configure(config, DEFAULTS, models.policy)
+    run.place(models.policy)
 
-    with Run(config, "instructgpt") as run:  # the output folder, with a subfolder for each stage
-        is_demo = config.model is None
-        if is_demo:
-            run.prepare(make_toy)
-            sources = {name: f"{run.path}/{name}.jsonl" for name in sources}
-        models, config = load_models(config, model, device)
-        # Each is a list of Examples by stage. No stage trains on a prompt that any tests on.
-        rows, tests = split.read_stages(sources, config, models.tokenizer, Example, run)
-        run.track(config)  # the flags alone: each stage has its own checkpoint
-        if is_demo:
-            pretrain(run, models, rows["pretrain"], config)
+    # Step 1: imitate what the labellers wrote.
+    if config.stage in ("all", "sft"):
+        with run.stage("sft", extendable=config.stage == "sft") as stage:
+            train_sft(models, rows["sft"], tests["sft"], config, stage)
 
-        # Step 1: imitate what the labellers wrote.
-        if "sft" in stages:
-            train_sft(run, "sft", models, rows, tests, config)
+    # Step 2: learn to score replies as the labellers rank them.
+    if config.stage == "rm" or (config.stage == "all" and not models.reward):
+        models.reward = models.reward or RewardModel(common.copy_of(models.policy))
+        with run.stage("rm", extendable=config.stage == "rm") as stage:
+            train_reward(models, rows, tests["rm"], config, stage)
 
-        # Step 2: learn to score replies as the labellers rank them.
-        if "rm" in stages:
-            models.reward = models.reward or RewardModel(common.copy_of(models.policy))
-            train_reward(run, "rm", models, rows, tests, config)
-
-        # Step 3: raise that score, without straying far from step 1's model.
-        if "ppo" in stages:
-            models.reference = common.copy_of(models.policy).requires_grad_(False)
-            if is_demo:  # it runs twice, without the pretraining text and then with it
-                train_ppo(run, "ppo", models, rows, tests, replace(config, ptx_coef=0.0))
-                models.policy.load_state_dict(models.reference.state_dict())
-            train_ppo(run, "ppo-ptx" if is_demo else "ppo", models, rows, tests, config)
-
-        return report(run, models, tests, config)
+    # Step 3: raise that score, without straying far from step 1's model.
+    if config.stage in ("all", "ppo"):
+        models.reference = common.copy_of(models.policy).requires_grad_(False)
+        with run.stage("ppo", extendable=True) as stage:
+            train_ppo(models, rows, tests, config, stage)
 
 
-# ---- Step 1: supervised fine-tuning ------------------------------------------------------------
+# ---- Step 1: supervised fine-tuning -------------------------------------------------------------
 
 
-def train_sft(run: Run, name: str, models: Models, rows: Row, tests: Row, config: Config) -> None:
-    optimizer = make_optimizer(models.policy)
-    planned = math.ceil(config.sft_epochs * len(rows["sft"]) / config.batch_size)
+def train_sft(models: Models, rows: Sequence, tests: Sequence, config: Config, run: Run) -> None:
+    policy = models.policy
+    optimizer = common.make_optimizer(policy)
+    run.track(policy=policy, optimizer=optimizer)
+    planned = math.ceil(config.sft_epochs * len(rows) / config.batch_size)
 
-    with run.stage(name, extendable=config.stage == name) as stage:
-        stage.track(config, policy=models.policy, optimizer=optimizer)
-        if stage.finished:  # before --resume, which has restored the policy
-            return
-        if not stage.resumed:
-            stage.before = evaluate("sft", models, tests, config)
+    @torch.no_grad()
+    def evaluate() -> Row:
+        return imitate(policy, tests[: config.eval_size], config)
 
-        for step in stage.steps(capped(planned, config), show=["loss"]):
-            batch = common.batch_at(rows["sft"], step, config.batch_size, config.seed)
-            metrics = imitate(models.policy, batch, config)
-
-            learning_rate = config.sft_learning_rate * cosine(step, planned)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            grad_norm = optimizer_step(optimizer)
-
-            stage.report(metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate})
-            if stage.evaluation_is_due():
-                stage.report_evaluation(evaluate("sft", models, tests, config))
-
-        stage.save_model(models.policy, models.tokenizer)
-        stage.finish(stage.before, evaluate("sft", models, tests, config))
+    for step in run.steps(capped(planned, config), evaluate, show=["loss"]):
+        batch = common.batch_at(rows, step, config.batch_size, config.seed)
+        run.log(imitate(policy, batch, config))
+        decay = common.cosine((step - 1) / planned, floor=0.1)
+        run.log(common.take_step(optimizer, decay * config.sft_learning_rate))
+    run.save_model(policy, models.tokenizer)
 
 
-def imitate(model: Transformer, batch: list[Example], config: Config, weight: float = 1) -> Row:
-    """Add `weight` times the gradient of -log pi, as a mean over the replies' tokens."""
-    tokens = sum(len(row.replies[0]) for row in batch)
+def imitate(model: Transformer, batch: Sequence[Example], config: Config, weight: float = 1) -> Row:
+    """The mean -log pi of the replies' tokens. Outside no_grad, add `weight` times its gradient."""
     parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
-        loss = -reply_logp(model, micro) / tokens
-        (weight * loss).backward()
-        parts.append({"loss": loss.detach()})
-    return common.add_up(parts)
+    size = config.micro_batch_size
+    for micro, share in common.micro_batches(batch, size, lambda row: len(row.replies[0])):
+        prompts = [row.prompt for row in micro]
+        replies = [row.replies[0] for row in micro]
+        logps, mask = common.completion_logps(model, prompts, replies)  # (B, T)
+        loss = -logps.sum() / mask.sum()
+        if torch.is_grad_enabled():
+            (weight * share * loss).backward()
+        parts.append((share, {"loss": loss.detach()}))
+    return common.mean_of(parts)
 
 
-def reply_logp(model: Transformer, rows: Sequence[Example]) -> Tensor:
-    """log pi(reply | prompt), summed over the rows."""
-    prompts = [row.prompt for row in rows]
-    logps, _ = common.completion_logps(model, prompts, [row.replies[0] for row in rows])  # (B, T)
-    return logps.sum()
+def capped(planned: int, config: Config) -> int:
+    return planned if config.max_steps is None else min(planned, config.max_steps)
 
 
-# ---- Step 2: the reward model ------------------------------------------------------------------
-
-HEAD = "reward_head.safetensors"  # a reward model is saved as a transformer plus this file
+# ---- Step 2: the reward model -------------------------------------------------------------------
 
 
 class RewardModel(nn.Module):
@@ -238,7 +195,7 @@ class RewardModel(nn.Module):
         super().__init__()
         self.body = body
         width = body.config.hidden_size
-        self.head = nn.Linear(width, 1, device=body.device)
+        self.head = nn.Linear(width, 1)
         generator = torch.Generator().manual_seed(0)  # so that every rank draws the same head
         draws = torch.randn(1, width, generator=generator)
         self.head.weight.data.copy_(draws / math.sqrt(width + 1))
@@ -256,8 +213,8 @@ class RewardModel(nn.Module):
         return self.values(prompts, replies)[range(len(replies)), lengths]
 
     @torch.no_grad()
-    def score(self, tokenizer: Tokenizer, prompt: str | list[Row], reply: str) -> float:
-        """r(x, y) for one prompt and reply, given as text."""
+    def score(self, tokenizer: Any, prompt: str | list[Row], reply: str) -> float:
+        """r(x, y) for one prompt and reply, given as text, by a real model's tokenizer."""
         return self([tokenizer.encode_prompt(prompt)], [tokenizer.encode_reply(reply)]).item()
 
 
@@ -283,50 +240,40 @@ def ranking_loss(scores: Tensor, *, labels: Tensor | None = None) -> tuple[Tenso
     return loss, {"accuracy": (weights * right).sum()}
 
 
-def train_reward(
-    run: Run, name: str, models: Models, rows: Row, tests: Row, config: Config
-) -> None:
-    reward = models.reward
-    optimizer = make_optimizer(reward)
+def train_reward(models: Models, rows: Row, tests: Sequence, config: Config, run: Run) -> None:
+    reward = run.place(models.reward)
+    optimizer = common.make_optimizer(reward)
+    run.track(reward=reward, optimizer=optimizer)
     planned = math.ceil(config.rm_epochs * len(rows["rm"]) / config.batch_size)
 
-    with run.stage(name, extendable=config.stage == name) as stage:
-        stage.track(config, reward=reward, optimizer=optimizer)
-        if stage.finished:  # before --resume, which has restored the reward model
-            return
-        if not stage.resumed:
-            stage.before = evaluate("rm", models, tests, config)
+    @torch.no_grad()
+    def evaluate() -> Row:
+        return learn_rankings(reward, tests[: config.eval_size], config)
 
-        for step in stage.steps(capped(planned, config), show=["loss", "accuracy"]):
-            batch = common.batch_at(rows["rm"], step, config.batch_size, config.seed)
-            metrics = learn_rankings(reward, batch, config)
+    for step in run.steps(capped(planned, config), evaluate, show=["loss", "accuracy"]):
+        batch = common.batch_at(rows["rm"], step, config.batch_size, config.seed)
+        run.log(learn_rankings(reward, batch, config))
+        decay = common.cosine((step - 1) / planned, floor=0.1)
+        run.log(common.take_step(optimizer, decay * config.rm_learning_rate))
 
-            learning_rate = config.rm_learning_rate * cosine(step, planned)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            grad_norm = optimizer_step(optimizer)
-
-            stage.report(metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate})
-            if stage.evaluation_is_due():
-                stage.report_evaluation(evaluate("rm", models, tests, config))
-
-        # Eq. 1 leaves the rewards' level free. Sec. 3.5 fixes it, here on up to 16 batches.
-        demonstrations = rows.get("sft", rows["rm"])
-        count = min(len(demonstrations), 16 * config.batch_size)
-        centre(reward, [demonstrations[i] for i in range(count)], config)
-        head = {HEAD: reward.head.state_dict()} if stage.history else {}  # only a trained one
-        stage.save_model(reward.body, models.tokenizer, extra=head)
-        stage.finish(stage.before, evaluate("rm", models, tests, config))
+    # Eq. 1 leaves the rewards' level free. Sec. 3.5 fixes it, here on up to 16 batches.
+    demonstrations = rows.get("sft", rows["rm"])
+    centre(reward, demonstrations[: 16 * config.batch_size], config)
+    run.save_model(reward, models.tokenizer)
 
 
-def learn_rankings(model: RewardModel, batch: list[Example], config: Config) -> Row:
-    """Add Eq. 1's gradient. A prompt's pairs stay in one batch, or the model would overfit."""
+def learn_rankings(model: RewardModel, batch: Sequence[Example], config: Config) -> Row:
+    """Eq. 1 on a batch. Outside no_grad, add its gradient.
+
+    A prompt's pairs stay in one batch, or the model would overfit.
+    """
     parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
-        loss, metrics = rank_replies(model, micro)
-        share = len(micro) / len(batch)  # each has a pair: the reader skips a ranking of ties
-        (share * loss).backward()
-        parts.append({"loss": share * loss.detach(), "accuracy": share * metrics["accuracy"]})
-    return common.add_up(parts)
+    for micro, share in common.micro_batches(batch, config.micro_batch_size):
+        loss, metrics = rank_replies(model, micro)  # each has a pair: none is only ties
+        if torch.is_grad_enabled():
+            (share * loss).backward()
+        parts.append((share, {"loss": loss.detach()} | metrics))
+    return common.mean_of(parts)
 
 
 def rank_replies(model: RewardModel, rows: Sequence[Example]) -> tuple[Tensor, dict]:
@@ -344,13 +291,15 @@ def rank_replies(model: RewardModel, rows: Sequence[Example]) -> tuple[Tensor, d
 
 
 @torch.no_grad()
-def centre(model: RewardModel, rows: list[Example], config: Config) -> None:
+def centre(model: RewardModel, rows: Sequence[Example], config: Config) -> None:
     """Set the bias so that demonstrations (or rankings' best replies) have a mean reward of 0."""
-    rewards = []
-    for micro in common.my_chunks(rows, config.micro_batch_size):
-        prompts = [row.prompt for row in micro]
-        rewards += model(prompts, [row.replies[0] for row in micro]).tolist()
-    model.head.bias.sub_(fmean(common.gather(rewards)))
+
+    def rewards_of(micro: Sequence[Example]) -> list[float]:
+        return model([row.prompt for row in micro], [row.replies[0] for row in micro]).tolist()
+
+    model.head.bias.zero_()
+    mean = fmean(common.share_out(rewards_of, rows, config.micro_batch_size))
+    model.head.bias.fill_(-mean)
 
 
 # ---- Step 3: PPO -------------------------------------------------------------------------------
@@ -402,42 +351,34 @@ def value_loss(V: Tensor, old: Tensor, returns: Tensor, *, epsilon: float) -> Te
     return 0.5 * torch.maximum(error, clipped_error).mean()
 
 
-def train_ppo(run: Run, name: str, models: Models, rows: Row, tests: Row, config: Config) -> None:
-    models.value = common.copy_of(models.reward)  # its head's bias stays fixed
-    optimizer = make_optimizer(models.policy)
-    value_optimizer = make_optimizer(models.value)
-    value_optimizer.param_groups[0]["lr"] = config.rm_learning_rate
+def train_ppo(models: Models, rows: Row, tests: Row, config: Config, run: Run) -> None:
+    models.value = common.copy_of(run.place(models.reward))  # its head's bias stays fixed
+    optimizer = common.make_optimizer(models.policy)
+    value_optimizer = common.make_optimizer(models.value)
+    run.track(
+        policy=models.policy,
+        reference=models.reference,
+        optimizer=optimizer,
+        value=models.value,
+        value_optimizer=value_optimizer,
+    )
     steps = config.ppo_steps if config.max_steps is None else config.max_steps
 
-    with run.stage(name, extendable=True) as stage:
-        stage.track(
-            config,
-            policy=models.policy,
-            value=models.value,
-            optimizer=optimizer,
-            value_optimizer=value_optimizer,
-        )
-        if not stage.resumed:
-            stage.before = evaluate("ppo", models, tests, config)
+    def evaluate() -> Row:
+        return evaluate_policy(models, tests, config, run)
 
-        for step in stage.steps(steps, show=["reward", "kl"]):
-            batch = common.batch_at(rows["ppo"], step, config.batch_size, config.seed)
-            episodes = rollout(models, batch, step, config)
-            texts = []
-            if config.ptx_coef and "pretrain" in rows:
-                count = config.ptx_ratio * config.batch_size
-                texts = common.batch_at(rows["pretrain"], step, count, config.seed)
+    for step in run.steps(steps, evaluate, show=["reward", "kl"]):
+        batch = common.batch_at(rows["ppo"], step, config.batch_size, config.seed)
+        episodes = rollout(models, batch, step, config)
+        texts = []
+        if config.ptx_coef and "pretrain" in rows:
+            count = config.ptx_ratio * config.batch_size
+            texts = common.batch_at(rows["pretrain"], step, count, config.seed)
 
-            learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
-            optimizer.param_groups[0]["lr"] = learning_rate
-            metrics = ppo_step(models, [optimizer, value_optimizer], episodes, texts, config)
-
-            stage.report(metrics | {"learning_rate": learning_rate})
-            if stage.evaluation_is_due():
-                stage.report_evaluation(evaluate("ppo", models, tests, config, step))
-
-        stage.save_model(models.policy, models.tokenizer)
-        stage.finish(stage.before, evaluate("ppo", models, tests, config, len(stage.history)))
+        learning_rate = config.learning_rate * common.warm_up(step, config.warmup_steps)
+        optimizers = (optimizer, value_optimizer)
+        run.log(ppo_step(models, optimizers, learning_rate, episodes, texts, config))
+    run.save_model(models.policy, models.tokenizer)
 
 
 class Episode(NamedTuple):
@@ -450,30 +391,32 @@ class Episode(NamedTuple):
 
 
 @torch.no_grad()
-def rollout(models: Models, rows: list[Example], step: int, config: Config) -> list[Episode]:
+def rollout(models: Models, rows: Sequence[Example], step: int, config: Config) -> list[Episode]:
     """Sample one reply to each prompt, and see what the four models make of it."""
     stop_ids = models.tokenizer.stop_ids
     limit = config.max_completion_length
-    episodes = []
-    for chunk in common.my_chunks(range(len(rows)), 8 * config.micro_batch_size):
+    temperature = config.temperature
+
+    def play(chunk: range) -> list[Episode]:
         prompts = [rows[i].prompt for i in chunk]
         seeds = [(config.seed, step, i) for i in chunk]
-        replies = common.generate(
-            models.policy, prompts, seeds, stop_ids, limit, config.temperature
-        )
+        replies = common.generate(models.policy, prompts, seeds, stop_ids, limit, temperature)
 
-        inputs = (prompts, replies, config.temperature)
-        logps, _ = common.completion_logps(models.policy, *inputs)
-        ref_logps, _ = common.completion_logps(models.reference, *inputs)
+        logps, _ = common.completion_logps(models.policy, prompts, replies, temperature)
+        ref_logps, _ = common.completion_logps(models.reference, prompts, replies, temperature)
         scores = models.reward(prompts, replies).tolist()
         values = models.value.values(prompts, replies)[:, :-1]  # (B, T), before each token
 
+        episodes = []
         for i, reply in enumerate(replies):
             if reply[-1] not in stop_ids:  # the reward model never saw a reply that was cut off
                 scores[i] -= config.missing_eos_penalty
             unpadded = [x[i, : len(reply)].to("cpu", copy=True) for x in (logps, ref_logps, values)]
             episodes.append(Episode(prompts[i], reply, scores[i], *unpadded))
-    return common.gather(episodes)
+        return episodes
+
+    size = 8 * config.micro_batch_size  # with no gradients to keep, more rows fit
+    return common.share_out(play, range(len(rows)), size)
 
 
 class Targets(NamedTuple):
@@ -510,17 +453,23 @@ def make_targets(episodes: list[Episode], device: torch.device, config: Config) 
 
 
 def ppo_step(
-    models: Models, optimizers: list[AdamW], episodes: list[Episode], texts: list, config: Config
+    models: Models,
+    optimizers: tuple[Optimizer, Optimizer],  # the policy's, and the value model's
+    learning_rate: float,
+    episodes: list[Episode],
+    texts: list[Example],
+    config: Config,
 ) -> Row:
     """One pass over a rollout, in M minibatches. Each adds Eq. 2's two gradients, and steps."""
     policy_optimizer, value_optimizer = optimizers
     targets = make_targets(episodes, models.policy.device, config)
     M = min(config.num_mini_batches, len(episodes))
+    size = config.micro_batch_size
     parts = []
 
     for m in range(M):
         minibatch = list(range(m, len(episodes), M))  # every M-th episode
-        for micro in common.my_chunks(minibatch, config.micro_batch_size):
+        for micro, share in common.micro_batches(minibatch, size, lambda i: len(episodes[i].reply)):
             prompts = [episodes[i].prompt for i in micro]
             replies = [episodes[i].reply for i in micro]
             logps, mask = common.completion_logps(
@@ -537,106 +486,16 @@ def ppo_step(
 
             # Both are means over tokens. The two models train no weight in common, so in one
             # backward pass each gets the gradient of its own loss.
-            share = mask.sum() / targets.mask[minibatch].sum()
             (share * (L_pi + L_V)).backward()
-            metrics = {"loss": L_pi, "value_loss": L_V} | metrics
-            parts.append({key: share / M * value.detach() for key, value in metrics.items()})
+            parts.append((share, {"loss": L_pi.detach(), "value_loss": L_V.detach()} | metrics))
 
         if texts:  # PPO-ptx: Eq. 2's second term is step 1's loss, on pretraining text
             imitate(models.policy, texts[m::M], config, weight=config.ptx_coef)
-        grad_norm = optimizer_step(policy_optimizer)
-        optimizer_step(value_optimizer)
+        stepped = common.take_step(policy_optimizer, learning_rate)
+        common.take_step(value_optimizer, config.rm_learning_rate)
 
-    watched = {"explained_variance": explained_variance(targets), "grad_norm": grad_norm}
-    return describe(episodes) | common.add_up(parts) | watched
-
-
-# ---- The optimizer, for all three steps --------------------------------------------------------
-
-
-def make_optimizer(model: nn.Module) -> AdamW:
-    return AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
-
-
-def optimizer_step(optimizer: AdamW) -> float:
-    """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
-    weights = [p for p in optimizer.param_groups[0]["params"] if p.requires_grad]
-    if dist.is_initialized():
-        for bucket in common.gradient_buckets(weights):
-            dist.all_reduce(bucket)
-
-    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
-    require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
-
-
-def cosine(step: int, planned: int) -> float:
-    """Falls from 1 to 0.1 over the planned steps."""
-    return 0.55 + 0.45 * math.cos(math.pi * (step - 1) / planned)
-
-
-def capped(planned: int, config: Config) -> int:
-    return planned if config.max_steps is None else min(planned, config.max_steps)
-
-
-# ---- Setting up, and --stage -------------------------------------------------------------------
-
-
-def check(config: Config) -> tuple[list[str], Row]:
-    """The stages to run, and their files. Whatever one lacks is named before any starts."""
-    flags.check(config, may_be_zero={"beta", "lam", "ptx_coef", "missing_eos_penalty"})
-    sources = {name: getattr(config, f"{name}_data") for name in [*STAGES, "pretrain"]}
-    if config.data:
-        require(config.stage != "all", "--data is for a single --stage")
-        sources[config.stage] = config.data
-    require(config.model or not any([*sources.values(), config.eval_data]), "data needs a --model")
-
-    stages: list[str] = [config.stage]
-    if config.stage == "all":
-        stages = ["sft", "ppo"] if config.reward_model else STAGES
-    elif config.stage == "ppo" and not config.reward_model:
-        require(config.model is None, "no --reward-model: --stage rm makes one")
-        stages = STAGES  # the demo makes its own
-
-    missing = [f"--{stage}-data" for stage in stages if config.model and not sources[stage]]
-    require(not missing, f"missing {' and '.join(missing)}")
-    return stages, sources
-
-
-def load_models(
-    config: Config, model: Transformer | None, device: torch.device
-) -> tuple[Models, Config]:
-    """The policy and any --reward-model, and the flags that suit them."""
-    if config.model:
-        policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
-    else:
-        torch.manual_seed(config.seed)
-        policy = model or Transformer(TOY_SHAPE)
-        tokenizer = byte_tokenizer()
-
-    defaults = dict(DEFAULTS)
-    if config.ppo_steps:  # the default --max-steps on a CPU must not override it
-        del defaults["max_steps"]
-    config = flags.fill_defaults(config, defaults, policy, device)
-
-    models = Models(tokenizer, devices.place(policy, device, config))
-    if config.reward_model:
-        models.reward, theirs = load_reward_model(config.reward_model)
-        require(theirs.bytes == tokenizer.bytes, "--reward-model and --model differ in tokenizer")
-        models.reward.to(device)
-        devices.place(models.reward.body, device, config)
-    return models, config
-
-
-def load_reward_model(folder: str) -> tuple[RewardModel, Tokenizer]:
-    with blame(f"{folder} holds no trained reward model, such as --stage rm leaves in model/"):
-        head = load_file(Path(folder, HEAD))
-        body, tokenizer = pretrained.load(folder)
-        model = RewardModel(body)
-        model.head.load_state_dict(head)
-    return model, tokenizer
+    watched = {"explained_variance": explained_variance(targets)}
+    return describe(episodes) | common.mean_of(parts) | watched | stepped
 
 
 # ---- Evaluation --------------------------------------------------------------------------------
@@ -659,73 +518,45 @@ def explained_variance(targets: Targets) -> float:
 
 
 @torch.no_grad()
-def evaluate(stage: str, models: Models, tests: Row, config: Config, step: int = 0) -> Row:
-    """Held-out figures. PPO's include the win rate (Fig. 1) and the pretraining loss."""
-    rows = tests[stage]
+def evaluate_policy(models: Models, tests: Row, config: Config, run: Run) -> Row:
+    """The held-out reward, the win rate against SFT (Fig. 1), and the pretraining loss."""
+    rows = tests["ppo"][: config.eval_size]
     if not rows:
         return {}
-    if stage == "sft":
-        return held_out_loss(models.policy, rows, config)
-    if stage == "rm":
-        return held_out_rankings(models.reward, rows, config)
 
     # The policy and the SFT model each reply to the same prompts.
     ours = rollout(models, rows, 0, config)
     other_draws = 2**31  # a step number, which only seeds the samples
     rivals = rollout(replace(models, policy=models.reference), rows, other_draws, config)
     decode = models.tokenizer.decode
-    say_samples(step, [(decode(e.prompt), decode(e.reply)) for e in ours[:3]])
+    run.show([{"prompt": decode(e.prompt), "completion": decode(e.reply)} for e in ours])
     figures = describe(ours)
 
     def mark(episode: Episode) -> float:
-        """The demo has a true judge. Elsewhere, the reward model picks the winners."""
-        if config.model is None:
-            return judge(decode(episode.prompt), decode(episode.reply))
+        """Where there is no true judge, the reward model picks the winners."""
+        if models.judge:
+            return models.judge(decode(episode.prompt), decode(episode.reply))
         return episode.score
 
-    if config.model is None:
+    if models.judge:
         figures["judge"] = fmean(map(mark, ours))
     matches = zip(map(mark, ours), map(mark, rivals), strict=True)
     figures["win_rate"] = fmean((a > b) + (a == b) / 2 for a, b in matches)  # a tie counts half
     if tests.get("pretrain"):
-        figures["pretrain_loss"] = held_out_loss(models.policy, tests["pretrain"], config)["loss"]
+        texts = tests["pretrain"][: config.eval_size]
+        figures["pretrain_loss"] = imitate(models.policy, texts, config)["loss"]
     return figures
 
 
-def held_out_loss(model: Transformer, rows: list[Example], config: Config) -> Row:
-    tokens = sum(len(row.replies[0]) for row in rows)
-    micro_batches = common.my_chunks(rows, config.micro_batch_size)
-    return common.add_up([{"loss": -reply_logp(model, micro) / tokens} for micro in micro_batches])
-
-
-def held_out_rankings(model: RewardModel, rows: list[Example], config: Config) -> Row:
-    parts = []
-    for micro in common.my_chunks(rows, config.micro_batch_size):
-        loss, metrics = rank_replies(model, micro)
-        share = len(micro) / len(rows)
-        parts.append({"loss": share * loss, "accuracy": share * metrics["accuracy"]})
-    return common.add_up(parts)
-
-
-def report(run: Run, models: Models, tests: Row, config: Config) -> Row:
-    """Compare the steps' held-out figures, and take the last one's model as the result."""
-    names = [name for name in run.summaries if name != "base"]  # not the demo's pretraining
-    last = names[-1]
-    before = run.summaries[last]["before"]
-    figures = {name: run.summaries[name]["after"] for name in names}
-
-    if config.stage == "all":  # only now is there a reward model to measure the first two by
-        figures["sft"] = figures["sft"] | before  # PPO began with the SFT model
-        base, _ = pretrained.load(config.model or f"{run.path}/base/model", lazy=True)
-        models.policy = devices.place(base, models.reference.device, config)
-        before = evaluate("ppo", models, tests, config)
-        figures = {"base": before} | figures
-        columns = [key for key in ("reward", "judge", "win_rate", "pretrain_loss") if key in before]
-        say_table({name: row for name, row in figures.items() if name != "rm"}, columns)
-
-    run.combine(names, model_from=last)
-    run.plot(["loss", "accuracy", "reward", "kl"])
-    return run.finish(before, figures[last], stages=figures)
+def compare(base: Transformer, models: Models, tests: Row, config: Config, run: Run) -> Row:
+    """The held-out figures after each stage, and those of the `base` model before them all."""
+    figures = {name: stage.after for name, stage in run.stages.items() if name != "base"}
+    if config.stage != "all":
+        return figures
+    # Only now is there a reward model to measure the first two by. PPO began with the SFT model.
+    figures["sft"] = figures["sft"] | run.stages["ppo"].before
+    untrained = replace(models, policy=run.place(base))
+    return {"base": evaluate_policy(untrained, tests, config, run)} | figures
 
 
 # ---- The demo, with a program in the labellers' place ------------------------------------------
@@ -734,13 +565,7 @@ TOPICS = {"digits": "1 2 3 4 5 6", "vowels": "a e i o u y", "capitals": "A B C D
 WORDS = " ".join(TOPICS.values()).split()
 VERBS = ["list", "name", "give", "say", "pick", "tell", "show", "find", "write", "type", "get"]
 TOY_STEPS = 1000  # of pretraining
-TOY_SHAPE = common.ModelConfig(
-    vocab_size=257,
-    hidden_size=64,
-    intermediate_size=192,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-)
+BYTES = Tokenizer()
 
 
 def wishes(prompt: str) -> tuple[int, list[str]]:
@@ -769,36 +594,189 @@ def write(prompt: str, care: float, rng: Random) -> str:
     return reply
 
 
-def make_toy(folder: Path) -> None:
-    """Write text that seldom heeds its prompts, hasty demonstrations, and noisy rankings."""
-    rng = Random(0)
+def make_toy(seed: int) -> tuple[list[Row], ...]:
+    """Text that seldom heeds its prompts, hasty demonstrations, noisy rankings, and prompts."""
+    rng = Random(0)  # the data is the same for every seed
     parts = product(VERBS, "234", TOPICS, WORDS)
     prompts = [f"{verb} {count} {topic}, not {word}:" for verb, count, topic, word in parts]
-    files.write_rows([{"prompt": prompt} for prompt in prompts], folder / "ppo.jsonl")
+    prompt_rows = [{"prompt": prompt} for prompt in prompts]
+    seen, _ = common.hold_out(prompt_rows)  # pretraining must not see the prompts that we test on
 
     texts = []
-    for prompt in rng.choices(prompts, k=20_000):
+    for row in rng.choices(seen, k=20_000):
         a, b = rng.randrange(10), rng.randrange(10)  # arithmetic is the skill that PPO may cost
         story = rng.choice([f"{a} plus {b} makes {a + b}. ", f"{a} times {b} makes {a * b}. "])
-        texts.append({"text": story + prompt + write(prompt, rng.random() ** 2, rng)})
-    files.write_rows(texts, folder / "pretrain.jsonl")
+        texts.append({"text": story + row["prompt"] + write(row["prompt"], rng.random() ** 2, rng)})
 
     demonstrations = [{"prompt": p, "completion": write(p, 0.6, rng)} for p in prompts]
-    files.write_rows(demonstrations, folder / "sft.jsonl")
 
     rankings = []
     for prompt in rng.choices(prompts, k=30_000):
         replies = [write(prompt, rng.random(), rng) for _ in range(rng.randint(4, 9))]
         scores = [round(judge(prompt, reply) + rng.gauss(0, 0.2), 1) for reply in replies]
         rankings.append({"prompt": prompt, "responses": replies, "scores": scores})
-    files.write_rows(rankings, folder / "rm.jsonl")
+    return texts, demonstrations, rankings, prompt_rows
 
 
-def pretrain(run: Run, models: Models, texts: Sequence[Example], config: Config) -> None:
-    """Pretraining is step 1's loop, on text."""
-    settings = replace(config, sft_learning_rate=3e-3, max_steps=TOY_STEPS)
-    train_sft(run, "base", models, {"sft": texts}, {"sft": []}, settings)
+def toy_model(seed: int) -> Transformer:
+    torch.manual_seed(seed)
+    sizes: Row = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
+    return Transformer(common.ModelConfig(BYTES.vocab_size, num_hidden_layers=2, **sizes))
+
+
+def align_toy(models: Models, rows: Row, tests: Row, config: Config, run: Run) -> Row:
+    """Pretrain, and take the three steps. PPO runs twice: without the text, and then with it."""
+    with run.stage("base") as stage:  # pretraining is step 1's loop, on text
+        run.place(models.policy)
+        settings = replace(config, sft_learning_rate=3e-3, max_steps=TOY_STEPS)
+        train_sft(models, rows["pretrain"], [], settings, stage)
+    base = common.copy_of(models.policy)
+
+    if config.stage == "ppo" and not models.reward:  # PPO needs what the first two steps make
+        config = replace(config, stage="all")
+    instructgpt(models, rows, tests, replace(config, ptx_coef=0.0), run)
+    if "ppo" in run.stages:
+        models.policy.load_state_dict(models.reference.state_dict())
+        with run.stage("ppo-ptx", extendable=True) as stage:
+            train_ppo(models, rows, tests, config, stage)
+    return compare(base, models, tests, config, run)
+
+
+def example_of(row: Row) -> Example:
+    """One of `make_toy`'s rows, as token ids."""
+    replies = row.get("responses", [row["completion"]] if "completion" in row else [])
+    labelled = zip(row.get("scores", [0] * len(replies)), replies, strict=True)
+    best_first = sorted(labelled, key=lambda pair: -pair[0])
+    encoded = [BYTES.encode_reply(reply) for _, reply in best_first]
+    return Example(BYTES.encode(row["prompt"]), encoded, [label for label, _ in best_first])
+
+
+def text_example(ids: Ids) -> Example:
+    return Example(ids[:1], [ids[1:]], [])
+
+
+def demo(config: Config) -> Run:
+    """The demo, in memory."""
+    models = Models(BYTES, toy_model(config.seed), judge=judge)
+    run = Run()
+    config = run.configure(config, DEFAULTS, models.policy)
+
+    texts, demonstrations, rankings, prompts = make_toy(config.seed)
+    rankings = [row for row in rankings if len(set(row["scores"])) > 1]
+    rows: Row = {}
+    tests: Row = {}
+    for name, file in {"sft": demonstrations, "rm": rankings, "ppo": prompts}.items():
+        rows[name], tests[name] = (list(map(example_of, part)) for part in common.hold_out(file))
+
+    ids = [token for row in texts for token in BYTES.encode_reply(row["text"])]
+    length = config.max_length
+    chunks = [text_example(ids[i : i + length]) for i in range(0, len(ids) - 1, length)]
+    kept = len(chunks) * 9 // 10
+    rows["pretrain"], tests["pretrain"] = chunks[:kept], chunks[kept:]
+
+    figures = align_toy(models, rows, tests, config, run)
+    common.say("\nHeld out:")
+    for name, row in figures.items():
+        shown = ["accuracy", "judge", "win_rate", "pretrain_loss"]
+        common.say(f"{name:<8}", {key: row[key] for key in shown if key in row})
+    return run
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
+
+
+def load_reward_model(name: str, lazy: bool = False) -> tuple[RewardModel, Any]:
+    """What --stage rm leaves in model/, or a classifier with one label, and its tokenizer."""
+    from plumbing import pretrained
+
+    body, head, tokenizer = pretrained.load_reward_model(name, lazy)
+    model = RewardModel(body)
+    model.head.load_state_dict(head)
+    return model, tokenizer
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Align `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
+    from plumbing import Job
+    from plumbing.models.tokenizer import from_toy
+
+    job = Job("instructgpt", config)
+    sources = files_of(config)
+    with job:
+        job.run.reserve(*(["sft", "rm", "ppo"] if config.stage == "all" else [config.stage]))
+        if config.model:
+            policy, tokenizer = job.load(config.model, model)
+            models = Models(tokenizer, policy)
+        else:
+            paths = job.write_toy(make_toy, BYTES, [f"{name}.jsonl" for name in sources])
+            sources = dict(zip(sources, paths, strict=True))
+            tokenizer = from_toy(BYTES)
+            models = Models(tokenizer, model or toy_model(config.seed), judge=judge)
+        config = job.run.configure(config, DEFAULTS, models.policy)
+        if config.reward_model:
+            models.reward, theirs = load_reward_model(config.reward_model, lazy=True)
+            is_same = theirs.bytes == tokenizer.bytes
+            common.require(is_same, "--reward-model and --model differ in tokenizer")
+        rows, tests = read_rows(job, sources, tokenizer, config)
+
+        if config.model:
+            instructgpt(models, rows, tests, config, job.run)
+            base, _ = job.load(config.model)
+            figures = compare(base, models, tests, config, job.run)
+        else:
+            figures = align_toy(models, rows, tests, config, job.run)
+        names = [name for name in figures if name != "base"]
+        return job.finish_stages(names, names[-1], figures, ["loss", "accuracy", "reward", "kl"])
+
+
+def files_of(config: Config) -> Row:
+    """Each stage's file. Whatever one lacks is named before any starts."""
+    sources = {name: getattr(config, f"{name}_data") for name in ["pretrain", "sft", "rm", "ppo"]}
+    if config.data:
+        common.require(config.stage != "all", "--data is for a single --stage")
+        sources[config.stage] = config.data
+    if not config.model:  # the demo
+        common.require(not any([*sources.values(), config.eval_data]), "data needs a --model")
+        return sources
+
+    stages: list[str] = [config.stage]
+    if config.stage == "all":
+        stages = ["sft", "ppo"] if config.reward_model else ["sft", "rm", "ppo"]
+    elif config.stage == "ppo":
+        common.require(config.reward_model, "no --reward-model: --stage rm makes one")
+    missing = [f"--{stage}-data" for stage in stages if not sources[stage]]
+    common.require(not missing, f"missing {' and '.join(missing)}")
+    return sources
+
+
+def read_rows(job: Any, sources: Row, tokenizer: Any, config: Config) -> tuple[Row, Row]:
+    """Examples to train on and to test on, by stage. None trains on a prompt that any tests on."""
+    from plumbing import data
+
+    columns = {"chosen": config.chosen_column, "rejected": config.rejected_column}
+    columns["completion"] = config.completion_column
+    options = {"make": Example, "columns": columns, "room": config.max_completion_length}
+    last = "ppo" if config.stage == "all" else config.stage
+    parts = {}
+    for name, needs in {"sft": "reply", "rm": "ranking", "ppo": None}.items():
+        if sources[name]:
+            reader = job.reader(data.Examples, tokenizer, needs=needs, **options)
+            eval_source = config.eval_data if name == last else None
+            parts[name] = data.Part(sources[name], reader, eval_source=eval_source)
+    rows, tests = job.read_parts(parts)
+
+    if sources["pretrain"]:
+        text = job.read_pretraining(sources["pretrain"], tokenizer, text_example)
+        rows["pretrain"], tests["pretrain"] = text
+    return rows, tests
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

@@ -10,96 +10,74 @@ added into the matrix so that inference costs no more, and one base model can se
     Eq. 3       the low-rank update                 LoRALinear
     Sec. 4.2    which matrices to adapt             add_lora
     Sec. 4.1    merging, and switching tasks        merge_lora, set_adapter
-    Eqs. 1, 2   the loss, on the target only        train, target_logp
+    Eqs. 1, 2   the loss, on the target only        lora, target_loss
     Eq. 4       do two updates share directions?    subspace_similarity
     Sec. 7.3    what does the update amplify?       amplification
 
 Where we differ from the paper, whose values in Config are GPT-2's (Table 11):
 - A starts uniform, as in the authors' code, and not Gaussian. Eq. 2's sum is a mean over tokens.
-- We clip gradients, and have no label smoothing. By default the learning rate is constant, and
-  there is no weight decay or dropout.
+- We clip the gradient's norm to 1, and have no label smoothing. By default the learning rate is
+  constant, and there is no weight decay or dropout.
 
 Shapes: a matrix maps k inputs to d outputs, and r is the rank. A sequence has T tokens.
 """
 
 import math
-import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from timeit import repeat
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
 
 import common
-from common import Ids, Row, Transformer
-from plumbing import files, flags, pretrained
-from plumbing.command_line import launch
-from plumbing.data import split
-from plumbing.messages import blame, progress, require, say, say_samples, say_table
-from plumbing.models import devices, sharding
-from plumbing.models.adapters import read_updates, save_adapter  # noqa: F401, as lora.save_adapter
-from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
-from plumbing.runs import plots, results
-from plumbing.runs.run import Run
+from common import Duration, Files, Free, Ids, Positive, Rate, Row, Run, Tokenizer, Transformer
 
 
-@dataclass
-class Config:
+@dataclass(kw_only=True)
+class Config(common.Flags):
     """Fine-tune a language model with LoRA. Flags left at None are chosen to suit the model."""
 
-    model: str | None = None  # hub id or folder; None runs the demo
-    data: str | None = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]]: replies, chats or text
-    eval_data: str | None = None  # None holds out a tenth of --data's prompts
-    prompt_column: str | None = None  # the prompts' column, if its name is not a usual one
-    completion_column: str | None = None  # the replies' column, if its name is not a usual one
-
     lora_r: int = 4  # the rank (paper: 4); 0 is full fine-tuning
-    lora_alpha: float = 32  # the update is scaled by alpha / r (paper: 32)
+    lora_alpha: Positive[float] = 32  # the update is scaled by alpha / r (paper: 32)
     lora_dropout: float = 0.0  # on the update's input (paper: 0.1)
     target_modules: tuple[str, ...] = ("q_proj", "v_proj")  # layers to adapt, or all-linear
-    adapter: str | None = None  # start from this adapter (PEFT's format), and use its settings
     bf16_base: bool = False  # hold the blocks' frozen matrices in bf16; needs --dtype bfloat16
 
-    max_steps: int | None = None  # 0 only evaluates; on a GPU the default is one epoch
-    learning_rate: float | None = None  # the peak, reached after the warm-up (paper: 2e-4)
+    max_steps: Free[int] | None = None  # 0 only evaluates; on a GPU the default is one epoch
+    num_train_epochs: Free[Duration[float]] | None = None  # in place of --max-steps (paper: 5)
+    learning_rate: Rate | None = None  # the peak, reached after the warm-up (paper: 2e-4)
     warmup_steps: int = 0  # steps over which the learning rate rises (paper: 500)
-    batch_size: int | None = None  # rows per step, over all ranks (paper: 8)
-    micro_batch_size: int | None = None  # rows in one forward pass
-    max_length: int = 1024  # most tokens per row; the end of a longer reply is cut
-    eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
-    eval_steps: int = 0  # also evaluate every so many steps
-    save_steps: int = 200  # save a checkpoint every so many steps, and at the end
-
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the run in --output-dir
-    seed: int = 0  # decides A, the order of the rows, dropout, and the demo's model
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; A and B stay fp32
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
-    fsdp: bool = False  # shard the model and the optimizer over the ranks, by FSDP2
-
-    num_train_epochs: float | None = None  # in place of --max-steps (paper: 5)
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"  # paper: linear
-    weight_decay: float = 0.0  # AdamW's weight decay, on all trained weights (paper: 0.01)
-    chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
+    weight_decay: float = 0.0  # AdamW's weight decay, on the matrices (paper: 0.01)
+    batch_size: Positive[int] | None = None  # rows per step, over all ranks (paper: 8)
+    micro_batch_size: Free[Positive[int]] | None = None  # rows in one forward pass
+
+    # Only `train` reads these: they say how files become a model and rows.
+    adapter: common.Source = None  # start from this adapter (PEFT's format), and use its settings
+    completion_column: Files[str] | None = None  # the replies' column, if its name is unusual
+    max_length: Files[int] = 1024  # most tokens per sequence; the end of a longer reply is cut
+    save_steps: int = 200  # save every so many steps, and every ten minutes
+
+    def check(self) -> None:
+        common.require(bool(self.model) == bool(self.data), "--model and --data go together")
+        common.require(self.lora_dropout < 1, "--lora-dropout must be under 1")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "max_steps": (200, 100, None),
+    "num_train_epochs": (None, None, 1),
     "learning_rate": (2e-3, 1e-3, 2e-4),
     "batch_size": (32, 8, 32),
     "micro_batch_size": (256, 8, 8),
     "eval_size": (500, 128, 1000),
-    "dtype": ("float32", "float32", "bfloat16"),
 }
 FULL_DEFAULTS = {"learning_rate": (1e-3, 5e-5, 1e-5)}  # for --lora-r 0
 
@@ -267,176 +245,112 @@ class Span(NamedTuple):
     is_target: list[bool]  # for each token of `rest`; False in a chat's user turns
 
 
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Adapt `config.model`, or train what requires grad in a ready `model`. Returns a summary."""
-    check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def lora(
+    model: Transformer,  # it gets an adapter as `config` says, unless it `is_ready` to train
+    tokenizer: Tokenizer,
+    rows: Sequence[list[Span]],
+    held_out: Sequence[list[Span]],
+    config: Config,
+    run: Run,
+    is_ready: bool = False,
+) -> Row:
+    """Returns the size of what was trained."""
+    config = run.configure(config, defaults_for(config), model)
+    steps = config.max_steps
+    if steps is None:
+        steps = math.ceil(config.num_train_epochs * len(rows) / config.batch_size)
 
-    with Run(config, "lora") as run:  # the output folder: log, checkpoints and results
-        if config.model is None:
-            return demo(config, run)
-        base, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
-        uses_lora = config.lora_r or config.adapter
-        defaults = DEFAULTS if uses_lora else DEFAULTS | FULL_DEFAULTS
-        config = flags.fill_defaults(config, defaults, base, device)
-        rows, held_out = split.read_demonstrations(config, tokenizer, Span, run)
-        config = flags.count_steps(config, len(rows))
+    if not is_ready:
+        adapt(model, config, config.lora_dropout)
+    run.place(model)
+    optimizer = common.make_optimizer(model, config.weight_decay)
+    run.track(model=model, optimizer=optimizer)
 
-        torch.manual_seed(config.seed)  # for A
-        model = model or adapt(base, config)
-        if config.fsdp:
-            sharding.shard(model, device)
-        devices.place(model, device, config)
-        optimizer = make_optimizer(model, config.learning_rate, config.weight_decay)
+    def test() -> Row:
+        return evaluate(model, tokenizer, held_out[: config.eval_size], config, run)
 
-        run.track(config, model=model, optimizer=optimizer)  # what a checkpoint holds
-        if not run.resumed:
-            run.before = evaluate(model, tokenizer, held_out, config)
-
-        for step in run.steps(config.max_steps, show=["loss"]):
-            torch.manual_seed(hash((config.seed, step, common.rank())))  # for dropout
-            batch = common.batch_at(rows, step, config.batch_size, config.seed)
-            if config.fsdp:
-                batch = common.in_equal_shares(batch)
-            metrics = backward(model, batch, config)
-
-            learning_rate = config.learning_rate * schedule(step, config)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            grad_norm = optimizer_step(optimizer)
-
-            run.report(metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate})
-            if run.evaluation_is_due():
-                run.report_evaluation(evaluate(model, tokenizer, held_out, config, step))
-
-        after = run.before
-        if run.history:
-            after = evaluate(model, tokenizer, held_out, config, len(run.history))
-        run.save_model(model, tokenizer)  # adapter/ has only A and B, and model/ is merged
-        run.plot([("step", ["loss", "eval_loss"])])
-        return run.finish(run.before, after, **sizes_of(optimizer))
+    for step in run.steps(steps, test, show=["loss"]):
+        model.train()  # which turns on any dropout
+        torch.manual_seed(hash((config.seed, step, common.rank())))
+        batch = common.batch_at(rows, step, config.batch_size, config.seed)
+        run.log(batch_loss(model, batch, config))
+        fraction = common.schedule(step, steps, config.warmup_steps, config.lr_scheduler_type)
+        run.log(common.take_step(optimizer, fraction * config.learning_rate))
+    return sizes_of(optimizer)
 
 
-def check(config: Config) -> None:
-    flags.check(config, may_be_zero={"lora_r", "lora_dropout"})
-    require((config.model is None) == (config.data is None), "--model and --data go together")
-    require(config.lora_dropout < 1, "--lora-dropout must be under 1")
+def defaults_for(config: Config) -> Row:
+    return DEFAULTS if config.lora_r or config.adapter else DEFAULTS | FULL_DEFAULTS
 
 
-def adapt(model: Transformer, config: Config) -> Transformer:
-    """Give the model the adapter that the flags ask for, if any."""
+def adapt(model: Transformer, config: Config | common.AdapterFlags, dropout: float = 0.0) -> None:
+    """Give the model the adapter that the flags ask for, if any. Other scripts call this too."""
+    torch.manual_seed(config.seed)  # for A
     if config.adapter:
-        set_adapter(model, read_adapter(model, config.adapter), config.lora_dropout)
+        set_adapter(model, read_adapter(model, config.adapter), dropout)
     elif config.lora_r:
         targets = ",".join(config.target_modules).split(",")  # split at commas or spaces
-        with blame("--target-modules"):
-            add_lora(model, config.lora_r, config.lora_alpha, config.lora_dropout, targets)
+        try:
+            add_lora(model, config.lora_r, config.lora_alpha, dropout, targets)
+        except ValueError as error:
+            raise common.UserError(f"--target-modules: {error}") from None
 
     if config.bf16_base:  # a frozen weight takes no small updates, so it needs no fp32
-        require(config.dtype != "float32", "--bf16-base needs --dtype bfloat16")
+        common.require(config.dtype == "bfloat16", "--bf16-base needs --dtype bfloat16")
         for p in model.layers.parameters():
             if p.dim() == 2 and not p.requires_grad:
                 p.data = p.data.bfloat16()
-    return model
 
 
-def read_adapter(model: Transformer, source: str | Path) -> Adapter:
-    """An adapter in PEFT's format, from a folder or the hub, for `set_adapter`."""
-    return {name: Update(*update) for name, update in read_updates(model, source).items()}
+# ---- The loss, for a step and for evaluation ----------------------------------------------------
 
 
-# ---- One step ----------------------------------------------------------------------------------
-
-
-def target_logp(model: Transformer, rows: Sequence[list[Span]]) -> Tensor:
-    """Eq. 2: the sum of log p(token | all before it) over the rows' target tokens."""
+def target_loss(model: Transformer, rows: Sequence[list[Span]]) -> Tensor:
+    """Eq. 2: the mean of -log p(token | all before it) over the rows' target tokens."""
     spans = [span for row in rows for span in row]
     prompts = [span.prompt for span in spans]
     logps, _ = common.completion_logps(model, prompts, [span.rest for span in spans])
     is_target = common.pad([span.is_target for span in spans], False)  # (spans, T), as logps
-    return logps[is_target].sum()
+    return -logps[is_target].mean()
 
 
-def count_targets(rows: Sequence[list[Span]]) -> int:
-    return sum(sum(span.is_target) for row in rows for span in row)
+def count_targets(row: list[Span]) -> int:
+    return sum(sum(span.is_target) for span in row)
 
 
-def backward(model: Transformer, batch: list[list[Span]], config: Config) -> Row:
-    """Give the model this rank's part of the batch's gradient. Returns the batch's loss."""
-    model.train()  # which turns on any dropout
-
-    # Dividing by the whole batch's count makes every token weigh the same, in any micro-batch.
-    targets = count_targets(batch)
+def batch_loss(model: Transformer, batch: Sequence[list[Span]], config: Config) -> Row:
+    """The batch's loss. Outside no_grad, the model also gets this rank's part of its gradient."""
     parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
-        loss = -target_logp(model, micro) / targets
-        loss.backward()
-        parts.append({"loss": loss.detach()})
-    return common.add_up(parts)
-
-
-def schedule(step: int, config: Config) -> float:
-    """The learning rate as a fraction of its peak: a warm-up, and then any decay."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (config.max_steps - config.warmup_steps)
-    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return shapes[config.lr_scheduler_type]
-
-
-def make_optimizer(
-    model: nn.Module, learning_rate: float, weight_decay: float = 0
-) -> torch.optim.Optimizer:
-    weights = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(
-        weights, learning_rate, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True
-    )
-
-
-def optimizer_step(optimizer: torch.optim.Optimizer, across_ranks: bool = True) -> float:
-    """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
-    weights = optimizer.param_groups[0]["params"]
-    if across_ranks and dist.is_initialized():
-        for bucket in common.gradient_buckets(weights):
-            dist.all_reduce(bucket)
-
-    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
-    require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
-
-
-# ---- Evaluation --------------------------------------------------------------------------------
+    # A micro-batch's share is that of its targets, so every token weighs the same.
+    for micro, share in common.micro_batches(batch, config.micro_batch_size, count_targets):
+        loss = target_loss(model, micro)
+        if torch.is_grad_enabled():
+            (share * loss).backward()
+        parts.append((share, {"loss": loss.detach()}))
+    return common.mean_of(parts)
 
 
 @torch.no_grad()
 def evaluate(
-    model: Transformer, tokenizer: Tokenizer, rows: list, config: Config, step: int = 0
+    model: Transformer, tokenizer: Tokenizer, rows: Sequence, config: Config, run: Run
 ) -> Row:
     """The held-out loss per target token. It also shows how two replies begin."""
     model.eval()
     if not rows:
         return {}
-    model = sharding.whole(model)  # with --fsdp, a copy that this rank can run by itself
-
     shown = []
     for row in rows[:2]:
         prompt = row[0].prompt
-        limit = min(24, config.max_length - len(prompt))
+        limit = min(24, model.config.max_position_embeddings - len(prompt))
         [reply] = common.generate(model, [prompt], [0], tokenizer.stop_ids, limit, temperature=0)
-        shown.append((tokenizer.decode(prompt), tokenizer.decode(reply)))
-    say_samples(step, shown)
-
-    targets = count_targets(rows)
-    micro_batches = progress(common.my_chunks(rows, config.micro_batch_size), "scoring")
-    return common.add_up([{"loss": -target_logp(model, m) / targets} for m in micro_batches])
+        shown.append({"prompt": tokenizer.decode(prompt), "completion": tokenizer.decode(reply)})
+    run.show(shown)
+    return batch_loss(model, rows, config)
 
 
 def sizes_of(optimizer: torch.optim.Optimizer) -> Row:
     """Sec. 4.2: Adam keeps two numbers per trained weight, and that is where LoRA saves memory."""
-    weights = optimizer.param_groups[0]["params"]
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
     moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
     return {
         "trainable_parameters": sum(p.numel() for p in weights),
@@ -444,7 +358,7 @@ def sizes_of(optimizer: torch.optim.Optimizer) -> Row:
     }
 
 
-# ---- Sec. 7: why a small rank is enough. experiments/lora_subspaces.py uses these --------------
+# ---- Sec. 7: why a small rank is enough. Try these on a trained adapter ------------------------
 
 
 def subspace_similarity(A: Tensor, other: Tensor, i: int, j: int) -> float:
@@ -466,100 +380,154 @@ def amplification(W: Tensor, delta: Tensor, r: int) -> float:
 SKILLS: dict[str, Callable] = {"copy": str, "reverse": reversed, "sort": sorted, "shout": str.upper}
 TASKS = "reverse", "sort"
 TOY_STEPS = 800  # of pretraining
+LETTERS = Tokenizer(b"abcdefghABCDEFGH0123?=")
 
 
-def demo(config: Config, run: Run) -> Row:
-    """Each task, by full fine-tuning and by LoRA, is an ordinary run in a subfolder."""
-    require(config.lora_r and config.max_steps != 0, "--lora-r and --max-steps cannot be 0")
-    run.prepare(make_toy, config.seed)
-    run.track(config)
+def make_toy(seed: int) -> tuple[Transformer, list[Row], list[Row]]:
+    """A base model, and each task's rows.
 
-    summaries = {}
-    for task in TASKS:
-        toy = replace(config, model=f"{run.path}/base", data=f"{run.path}/{task}.jsonl")
-        for name, r in [(f"{task}-full", 0), (f"{task}-lora", config.lora_r)]:
-            summaries[name] = train(run.inner(replace(toy, lora_r=r), name))
+    It is pretrained on prompts that start with a skill's digit. A task has "?" in its place.
+    """
+    rng = Random(0)
+    drawn = ["".join(rng.choices("abcdefgh", k=6)) for _ in range(30_000)]
+    words = list(dict.fromkeys(drawn))  # each once
 
-    common.on_first_rank(compare_runs, run.path, summaries)
-    replies = common.on_first_rank(take_turns, run.path)
-    run.combine([name], model_from=name)  # the last run's log and model stand for the demo's
-    last = summaries[name]
-    return run.finish(last["before"], last["after"], runs=summaries, replies=replies)
+    torch.manual_seed(seed)
+    sizes: Row = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model = Transformer(common.ModelConfig(LETTERS.vocab_size, num_hidden_layers=2, **sizes))
+    optimizer = common.make_optimizer(model)
+    common.say(f"Pretraining the toy model for {TOY_STEPS} steps")
+    for _ in range(TOY_STEPS):
+        batch = rng.sample(words[5000:], 8)  # other words than the tasks have
+        prompts = []
+        replies = []
+        for sign, skill in enumerate(SKILLS.values()):
+            prompts += [LETTERS.encode(f"{sign}{word}=") for word in batch]
+            replies += [LETTERS.encode_reply("".join(skill(word))) for word in batch]
+        logps, _ = common.completion_logps(model, prompts, replies)
+        (-logps.mean()).backward()
+        common.take_step(optimizer, 3e-3, alone=True)
 
+    def rows_for(task: str) -> list[Row]:
+        return [{"prompt": f"?{w}=", "completion": "".join(SKILLS[task](w))} for w in words[:5000]]
 
-def compare_runs(folder: Path, summaries: Row) -> None:
-    table = {}
-    history = []
-    for name, summary in summaries.items():
-        file = min((folder / name).glob("*/*.safetensors"))  # adapter/ sorts before model/
-        table[name] = {
-            "loss before": summary["before"].get("loss"),
-            "after": summary["after"].get("loss"),
-            "trainable": summary["trainable_parameters"],
-            "optimizer bytes": summary["optimizer_bytes"],
-            "checkpoint bytes": file.stat().st_size,
-        }
-        log = results.read_log(folder / name)
-        history += [record | {"stage": name} for record in log]
-    say_table(table, columns=table[name], corner="run")
-    plots.curves(history, ["loss"], folder / "curves.png")
+    return model, rows_for("reverse"), rows_for("sort")
 
 
-def take_turns(folder: Path) -> dict[str, str]:
+def take_turns(model: Transformer, adapters: dict[str, Adapter]) -> dict[str, str]:
     """Sec. 4.1: one base is in memory, and its adapters take turns. Merged, they cost nothing."""
-    model, tokenizer = pretrained.load(f"{folder}/base")
-    prompt = tokenizer.encode("?headge=")
+    prompt = LETTERS.encode("?headge=")
 
     def answer() -> Ids:
-        return common.generate(model, [prompt], [0], tokenizer.stop_ids, 7, temperature=0)[0]
+        return common.generate(model, [prompt], [0], LETTERS.stop_ids, 7, temperature=0)[0]
 
     def milliseconds() -> float:
         """The fastest of 50 answers."""
         return 1000 * min(repeat(answer, number=1, repeat=50))
 
     replies = {}
-    for task in TASKS:
-        set_adapter(model, read_adapter(model, folder / f"{task}-lora/adapter"))
-        unmerged = milliseconds()
+    for task, adapter in adapters.items():
+        set_adapter(model, adapter)
+        times = {"ms": milliseconds()}
         merge_lora(model)
-        merged = milliseconds()
-        replies[task] = tokenizer.decode(answer())
-        say(f"{task}: headge -> {replies[task]}, in {unmerged:.1f} ms, or {merged:.1f} ms merged")
+        times["ms when merged"] = milliseconds()
+        replies[task] = LETTERS.decode(answer())
+        common.say(f"{task}: headge -> {replies[task]}", times)
     return replies
 
 
-def make_toy(folder: Path, seed: int) -> None:
-    """Pretrain on prompts that start with a skill's digit. A task has "?" in its place."""
-    rng = Random(0)
-    drawn = ["".join(rng.choices("abcdefgh", k=6)) for _ in range(30_000)]
-    words = list(dict.fromkeys(drawn))  # each once
-    for task in TASKS:
-        rows = [{"prompt": f"?{w}=", "completion": "".join(SKILLS[task](w))} for w in words[:5000]]
-        files.write_rows(rows, folder / f"{task}.jsonl")
+def demo(config: Config) -> Run:
+    """The demo, in memory: each task by full fine-tuning, and by LoRA."""
 
-    torch.manual_seed(seed)
-    tokenizer = byte_tokenizer(b"abcdefghABCDEFGH0123?=")
-    shape = common.ModelConfig(
-        tokenizer.vocab_size,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    model = Transformer(shape)
-    optimizer = make_optimizer(model, 3e-3)
-    for _ in trange(TOY_STEPS, desc="pretraining"):
-        batch = rng.sample(words[5000:], 8)  # other words than the tasks have
-        prompts = []
-        replies = []
-        for sign, skill in enumerate(SKILLS.values()):
-            prompts += [tokenizer.encode(f"{sign}{word}=") for word in batch]
-            replies += [tokenizer.encode_reply("".join(skill(word))) for word in batch]
-        logps, _ = common.completion_logps(model, prompts, replies)
-        (-logps.mean()).backward()
-        optimizer_step(optimizer, across_ranks=False)
-    pretrained.save(model, tokenizer, folder / "base")
+    def spans_of(row: Row) -> list[Span]:
+        reply = LETTERS.encode_reply(row["completion"])
+        return [Span(LETTERS.encode(row["prompt"]), reply, is_target=[True] * len(reply))]
+
+    base, *files = make_toy(config.seed)
+    adapters = {}
+    for task, file in zip(TASKS, files, strict=True):
+        rows, held_out = ([spans_of(row) for row in part] for part in common.hold_out(file))
+        for name, r in [(f"{task}-full", 0), (f"{task}-lora", config.lora_r)]:
+            common.say(f"\n---- {name}")
+            model = common.copy_of(base)
+            run = Run()
+            sizes = lora(model, LETTERS, rows, held_out, replace(config, lora_r=r), run)
+            common.say("trained", sizes)
+        adapters[task] = get_adapter(model)
+    take_turns(base, adapters)
+    return run
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
+
+
+def save_adapter(model: nn.Module, folder: str | Path, base: str) -> None:
+    """Write only A and B, in PEFT's format, with the name of the `base` model that they fit."""
+    from plumbing.models import adapters
+
+    adapters.save_adapter(model, Path(folder), base)
+
+
+def read_adapter(model: Transformer, source: str | Path) -> Adapter:
+    """An adapter in PEFT's format, from a folder or the hub, for `set_adapter`."""
+    from plumbing.models import adapters
+
+    return {name: Update(*update) for name, update in adapters.read_updates(model, source).items()}
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Adapt `config.model`, or train what requires grad in a ready `model`. Returns a summary."""
+    from plumbing import Job, data
+
+    with Job("lora", config) as job:
+        if config.model is None:
+            return demo_with_files(config, job)
+        base, tokenizer = job.load(config.model, model)
+        config = job.run.configure(config, defaults_for(config), base)
+        columns = {"completion": config.completion_column}
+        rows, held_out = job.read(data.Demonstrations, tokenizer, make=Span, columns=columns)
+
+        sizes = lora(base, tokenizer, rows, held_out, config, job.run, is_ready=model is not None)
+        job.run.save_model(base, tokenizer)  # adapter/ has only A and B, and model/ is merged
+        return job.finish([("step", ["loss", "eval_loss"])], **sizes)
+
+
+def demo_with_files(config: Config, job: Any) -> Row:
+    """The demo again, where each of the four is an ordinary run in a subfolder."""
+    from plumbing import pretrained
+
+    common.require(config.lora_r and config.max_steps != 0, "--lora-r and --max-steps cannot be 0")
+    base, *files = job.write_toy(make_toy, LETTERS, ["base", "reverse.jsonl", "sort.jsonl"])
+    runs = {}
+    for task, file in zip(TASKS, files, strict=True):
+        runs[f"{task}-full"] = replace(config, model=base, data=file, lora_r=0)
+        runs[f"{task}-lora"] = replace(config, model=base, data=file)
+    summaries = job.run_each(train, runs)
+
+    table = {}
+    for name, summary in summaries.items():
+        saved = min((job.run.path / name).glob("*/*.safetensors"))  # adapter/ sorts before model/
+        table[name] = {
+            "loss before": summary["before"].get("loss"),
+            "after": summary["after"].get("loss"),
+            "trainable": summary["trainable_parameters"],
+            "optimizer bytes": summary["optimizer_bytes"],
+            "checkpoint bytes": saved.stat().st_size,
+        }
+    job.say_table(table, corner="run")
+    job.plot_runs(list(runs), ["loss"])
+
+    model, _ = pretrained.load(base)
+    adapters = {task: read_adapter(model, job.run.path / f"{task}-lora/adapter") for task in TASKS}
+    return job.finish([], runs=summaries, replies=take_turns(model, adapters))
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

@@ -20,100 +20,81 @@ Where we differ from the paper:
 - A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
 - The last RL stage mixes general prompts in all along, and the paper only late. Their reward is a
   function that you supply, where the paper learns a model of preferences.
+- The optimizer is AdamW, and the gradient's norm is clipped to 1.
 
 Shapes: G completions per group, B completions in a micro-batch, T tokens.
 """
 
 import math
-import os
 import re
+import sys
 import unicodedata
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 from random import Random
 from statistics import fmean, mode
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 import common
-from common import Ids, Row, Transformer
-from plumbing import files, flags, pretrained
-from plumbing.answers import is_correct, stated_value
-from plumbing.command_line import launch
-from plumbing.data import sources, split
-from plumbing.data.chat import encode_trace
-from plumbing.messages import require, say, say_samples, say_table
-from plumbing.models import devices, sharding
-from plumbing.models.tokenizer import Tokenizer, with_words
-from plumbing.rewards import completions
-from plumbing.rewards.functions import RewardFunctions, mean_scores
-from plumbing.runs.run import Run
+from common import Code, Files, Free, Ids, Positive, Rate, Reward, Row, Run, Source, Transformer
 
 Stage = Literal["all", "zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
-LM = tuple[Transformer, Tokenizer]  # a model and its own tokenizer, since the student's may differ
+LM = tuple[Transformer, "ChatTokenizer"]  # each has its tokenizer, since the student's may differ
 
 
-@dataclass
-class Config:
+@dataclass(kw_only=True)
+class Config(common.AdapterFlags):
     """Train a reasoning model as DeepSeek-R1 was. Flags left at None are chosen to suit it."""
 
-    model: str | None = None  # hub id or folder; None runs the demo
     stage: Stage = "all"  # run every stage, or one
-    data: str | None = None  # questions and answers; traces, for cold-start or distill alone
-    cold_start_data: str | None = None  # traces, or worked solutions; None filters R1-Zero's
-    general_data: str | None = None  # prompts and replies that need no reasoning
-    general_prompts: str | None = None  # for final-rl; None takes those of --general-data
-    eval_data: str | None = None  # None holds out a tenth of --data's prompts
-    reward: tuple[str, ...] | None = None  # each FILE.py:FUNCTION, or accuracy, the default
-    general_reward: str | None = None  # FILE.py:FUNCTION, which sees only the summaries
-    teacher: str | None = None  # the model to sample from, for rejection-sft alone
-    student: str | None = None  # the smaller model to distil into; any tokenizer
     system_prompt: str | None = None  # None is TEMPLATE, and nothing for a tiny model
 
     num_generations: int = 8  # G, completions per prompt (paper: 16)
     beta: float = 0.001  # weight of the KL term (paper: 0.001); 0 needs no reference model
     epsilon: float = 0.2  # clip range (paper: 10 in reasoning-rl); one update per batch never clips
-    temperature: float = 1.0  # of sampling in training; evaluation uses 0.6
-    reference_steps: int = 400  # the reference becomes the policy every so many steps (paper: 400)
+    temperature: Positive[float] = 1.0  # of sampling in training; evaluation uses 0.6
+    reference_steps: Positive[int] = 400  # steps between resets of the reference (paper: 400)
     language_weight: float = 1.0  # of the language reward (paper: 1)
-    rejection_prompts: int | None = None  # prompts for rejection sampling, with 4 samples each
-    sft_epochs: int = 2  # paper: 2 to 3
-    sft_learning_rate: float | None = None  # falls to a tenth along a cosine (paper: 5e-5)
-    learning_rate: float | None = None  # of the RL stages (paper: 3e-6)
+    rejection_prompts: Positive[int] | None = None  # for rejection sampling, with 4 samples each
+    sft_epochs: Positive[int] = 2  # paper: 2 to 3
+    sft_learning_rate: Rate | None = None  # falls to a tenth along a cosine (paper: 5e-5)
+    learning_rate: Rate | None = None  # of the RL stages (paper: 3e-6)
     warmup_steps: int = 0  # of the RL stages
 
-    rl_steps: int | None = None  # of R1-Zero (paper: 10,400); our later RL stages take a third
-    max_steps: int | None = None  # steps per RL stage, and the most per SFT stage; 0 only evaluates
-    batch_size: int | None = None  # prompts per step, over all ranks (paper: 32, and 128 in SFT)
-    micro_batch_size: int | None = None  # completions per forward pass (x8 when sampling)
-    max_completion_length: int | None = None  # tokens (paper: 32,768)
+    rl_steps: common.Duration[int] | None = None  # of R1-Zero (paper: 10,400); later RL, a third
+    max_steps: Free[int] | None = None  # steps per RL stage, and the most per SFT stage
+    batch_size: Positive[int] | None = None  # prompts per step (paper: 32, and 128 in SFT)
+    micro_batch_size: Free[Positive[int]] | None = None  # completions per pass (x8 when sampling)
+    max_completion_length: Positive[int] | None = None  # tokens (paper: 32,768)
     max_length: int = 4096  # rows that leave no room for a completion within this are skipped
-    eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
-    eval_samples: int | None = None  # k, for pass@1 and cons@k (paper: 4 to 64)
-    eval_steps: int = 0  # also evaluate every so many steps
-    save_steps: int = 50  # save a checkpoint every so many steps, and at each stage's end
+    eval_samples: Positive[int] | None = None  # k, for pass@1 and cons@k (paper: 4 to 64)
 
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the run in --output-dir
-    seed: int = 0  # decides the order of the rows, the samples, and the demo's models
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; weights stay fp32
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
+    # Only `train` reads these: they say how files become models, rows and rewards. --data has
+    # questions and answers, or traces for cold-start or distill alone.
+    cold_start_data: Source = None  # traces, or worked solutions; None filters R1-Zero's
+    general_data: Source = None  # prompts and replies that need no reasoning
+    general_prompts: Source = None  # for final-rl; None takes those of --general-data
+    teacher: Source = None  # the model to sample from, for rejection-sft alone
+    student: Source = None  # the smaller model to distil into; any tokenizer
+    reward: Code[tuple[str, ...]] | None = None  # each FILE.py:FUNCTION, or accuracy, the default
+    general_reward: Code[str] | None = None  # FILE.py:FUNCTION, which sees only the summaries
+    reward_weights: Files[tuple[float, ...]] | None = None  # one per --reward; None is 1 for each
+    reward_format: Files[Literal["text", "messages"]] = "text"  # how --reward gets completions
+    answer_column: Files[str] | None = None  # the answer's column, if its name is unusual
+    completion_column: Files[str] | None = None  # the trace's column, if its name is unusual
+    save_completions: Files[Free[int]] = 256  # most completions to save per step; 0 saves none
 
-    reward_weights: tuple[float, ...] | None = None  # one per --reward; None is 1 for each
-    reward_format: Literal["text", "messages"] = "text"  # how --reward is given the completions
-    save_completions: int = 256  # most completions to save per step; 0 saves none
-    prompt_column: str | None = None  # of --data, if it has none of the usual names
-    answer_column: str | None = None  # the answer's column, if its name is unusual
-    completion_column: str | None = None  # the trace's column, if its name is unusual
-    chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
-    fsdp: bool = False  # shard the models and the optimizer over the ranks, by FSDP2
+    def check(self) -> None:
+        common.require(self.num_generations > 1, "--num-generations must be 2 or more, to compare")
+        is_needed = self.stage == "rejection-sft"
+        common.require(is_needed or not self.teacher, "--teacher is for rejection-sft")
 
 
 TEMPLATE = """Solve the user's problem. Work it out between <think> and </think>, and then give \
@@ -130,8 +111,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "max_completion_length": (48, 192, 1024),
     "eval_size": (200, 16, 500),
     "eval_samples": (8, 2, 8),
-    "dtype": ("float32", "float32", "bfloat16"),
 }
+ADAPTER_DEFAULTS = {"learning_rate": (1e-3, 1e-4, 3e-5)}  # with --lora-r
 
 # ---- Sec. 2.2.1: GRPO --------------------------------------------------------------------------
 
@@ -186,47 +167,59 @@ def grpo_loss(
 # ---- Sec. 2: the recipe ------------------------------------------------------------------------
 
 
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Train `config.model`, or copies of a ready `model` like it. Returns a summary."""
-    check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def r1(
+    base: LM,  # only copies of it are trained
+    student: LM,
+    rows: Row,  # lists under "data", "cold_start_data", "general_data" and "general_prompts"
+    task: "Task",
+    run: Run,
+) -> LM:
+    """Every stage in turn. Returns R1, and trains the student in place."""
+    task.config = run.configure(task.config, DEFAULTS, base[0])
+    problems = rows["data"]
 
-    with Run(config, "r1") as run:  # the output folder, with a subfolder for each stage
-        base, student, task, rows = set_up(run, config, model, device)
-        if config.stage != "all":
-            return train_one_stage(run, base, student, task, rows)
-        problems = rows["data"]
+    # Sec. 2.2: R1-Zero is RL straight from the base model. Nothing rewards readable reasoning.
+    policy = fresh(base)
+    reinforce(run, "zero", policy, problems, task)
 
-        # Sec. 2.2: R1-Zero is RL straight from the base model. Nothing rewards readable reasoning.
-        policy = fresh(base)
-        reinforce(run, "zero", policy, problems, task)
+    # Secs. 2.3.1 and 2.3.2: a few readable traces give RL a better place to start.
+    traces = rows["cold_start_data"] or reject(run, "cold-start", policy, problems, [], task)
+    policy = fresh(base)
+    fine_tune(run, "cold-start", policy, traces, task)
+    reinforce(run, "reasoning-rl", policy, problems, task)
 
-        # Secs. 2.3.1 and 2.3.2: a few readable traces give RL a better place to start.
-        traces = rows["cold_start_data"]
-        if not traces:
-            traces = reject(task, policy, problems, [], run.path / "cold-start/rows.jsonl")
-        policy = fresh(base)
-        fine_tune(run, "cold-start", policy, traces, task)
-        reinforce(run, "reasoning-rl", policy, problems, task)
+    # Secs. 2.3.3 and 2.3.4: start again from the base, on the best that this policy writes,
+    # and on replies that need no reasoning. Then RL teaches it both kinds of prompt.
+    best = reject(run, "rejection-sft", policy, problems, rows["general_data"], task)
+    policy = fresh(base)
+    fine_tune(run, "rejection-sft", policy, best, task)
+    reinforce(run, "final-rl", policy, problems + rows["general_prompts"], task)
 
-        # Secs. 2.3.3 and 2.3.4: start again from the base, on the best that this policy writes,
-        # and on replies that need no reasoning. Then RL teaches it both kinds of prompt.
-        file = run.path / "rejection-sft/rows.jsonl"
-        best = reject(task, policy, problems, rows["general_data"], file)
-        policy = fresh(base)
-        fine_tune(run, "rejection-sft", policy, best, task)
-        reinforce(run, "final-rl", policy, problems + rows["general_prompts"], task)
+    # Sec. 2.4: a smaller model learns from the same rows, with no RL.
+    fine_tune(run, "distill", student, best, task)
+    return policy
 
-        # Sec. 2.4: a smaller model learns from the same rows, with no RL.
-        fine_tune(run, "distill", student, best, task)
-        return report(run, first="zero", last="final-rl")
+
+def one_stage(base: LM, other: LM, rows: Row, task: "Task", run: Run) -> LM:
+    """With --stage, one line of the recipe. `other` is the student or the teacher."""
+    task.config = run.configure(task.config, DEFAULTS, base[0])
+    name = task.config.stage
+    policy = fresh(other if name == "distill" else base)
+    if name in ("zero", "reasoning-rl"):
+        reinforce(run, name, policy, rows["data"], task)
+    elif name == "final-rl":
+        reinforce(run, name, policy, rows["data"] + rows["general_prompts"], task)
+    elif name == "rejection-sft":
+        best = reject(run, name, fresh(other), rows["data"], rows["general_data"], task)
+        fine_tune(run, name, policy, best, task)
+    else:  # cold-start or distill
+        fine_tune(run, name, policy, rows["data"], task)
+    return policy
 
 
 def fresh(model: LM) -> LM:
     network, tokenizer = model
-    return sharding.copy_of(network), tokenizer
+    return common.copy_of(network), tokenizer
 
 
 # ---- Secs. 2.2.2 and 2.3.2: rewards, by rule ---------------------------------------------------
@@ -246,10 +239,10 @@ def split_reply(text: str) -> tuple[str, str]:
     return reasoning.replace("<think>", ""), summary.strip()
 
 
-def accuracy_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """1 if the summary, never the reasoning, has the gold answer's value."""
+def exact_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    """Accuracy: 1 if the summary, never the reasoning, is the gold answer, letter for letter."""
     summaries = [split_reply(text)[1] for text in completions]
-    return [float(is_correct(given, gold)) for given, gold in zip(summaries, answer, strict=True)]
+    return [float(given == gold) for given, gold in zip(summaries, answer, strict=True)]
 
 
 def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list[float]:
@@ -321,117 +314,99 @@ class Task:
 
     A row has a "prompt", perhaps an "answer", and "is_general" if it needs no reasoning.
     A sample is a row with more columns, so that a good one can serve as a row for SFT. They are
-    its "completion" as text, the "ids" of its prompt and reply, its "length", the rewards that
-    `total_reward` adds up, and for the log, each function's raw score under "rewards".
+    its "completion" as text, its "prompt_ids" and "completion_ids", its "length", and the rewards
+    that `total_reward` adds up.
     """
 
     config: Config
-    reward: Any  # what grades a reply to a reasoning prompt; None is accuracy_reward
-    general_reward: Any  # and what grades the summary of a reply to a general one
+    reward: Reward | None  # what grades a reply to a reasoning prompt; None is accuracy_reward
+    general_reward: Reward | None  # and what grades the summary of a reply to a general one
     tests: list[Row]  # the held-out rows
+    rule: Reward | None = None  # what decides if a reply is right, where `reward` pays for more
+    value_of: Callable[[str], Any] = str  # of an answer, in a vote
 
-    def __post_init__(self) -> None:
-        config = self.config
-        rules: Row = {"accuracy": accuracy_reward}
-        functions = RewardFunctions(self.reward, config, rules, config.reward_weights)
-        self.graders = {"accuracy": functions}
-        if self.general_reward:
-            self.graders["general"] = RewardFunctions(self.general_reward, config, {})
-
-    def ask(self, tokenizer: Tokenizer, row: Row) -> tuple[Ids, str]:
+    def ask(self, tokenizer: "ChatTokenizer", row: Row) -> tuple[Ids, str]:
         """A prompt's ids in Table 1's template, and "<think>" if a chat template has opened it."""
-        turns = [{"role": "user", "content": row["prompt"]}]
-        ids = tokenizer.encode_prompt(turns, self.config.system_prompt)
+        ids = tokenizer.encode_prompt(row["prompt"], self.config.system_prompt)
         is_open = tokenizer.decode(ids[-8:]).rstrip().endswith("<think>")
         return ids, "<think>" if is_open else ""
 
-    def rollout(self, model: LM, rows: list, G: int, temperature: float, key: list) -> list[Row]:
-        """G graded samples of each row in turn. `key` begins with the step, and seeds them."""
+    def rollout(
+        self, model: LM, rows: list[Row], G: int, temperature: float, step: int, draw: int = 0
+    ) -> list[list[Row]]:
+        """A group of G graded samples for each row. `step` and `draw` seed them."""
         policy, tokenizer = model
-        policy = sharding.whole(policy)  # with --fsdp, a copy that lasts until we return
         stop_ids = tokenizer.stop_ids
         limit = self.config.max_completion_length
+        asked = [self.ask(tokenizer, row) for row in rows]
 
-        def sample_and_grade(chunk: range) -> list[Row]:
-            asked = [self.ask(tokenizer, rows[i]) for i in chunk]
-            prompts = [prompt for prompt, _ in asked]
-            seeds = [(self.config.seed, i, *key) for i in chunk]
-            replies = common.generate(policy, prompts, seeds, stop_ids, limit, temperature, G)
+        def sample(chunk: range) -> list[Ids]:
+            prompts = [asked[i][0] for i in chunk]
+            seeds = [(self.config.seed, i, step, draw) for i in chunk]
+            return common.generate(policy, prompts, seeds, stop_ids, limit, temperature, G)
 
-            samples = []
-            for j, group in enumerate(groups_of(replies, G)):
-                row = rows[chunk[j]]
-                prompt, opening = asked[j]
-                texts = [opening + tokenizer.decode(ids).strip() for ids in group]
-                graded = self.grade(row, texts, group, step=key[0])
-                for reply, marks in zip(group, graded, strict=True):
-                    samples.append(row | marks | {"ids": (prompt, reply), "length": len(reply)})
-            return samples
+        def graded_group(i: int) -> list[Row]:
+            prompt, opening = asked[i]
+            replies = written[i * G : (i + 1) * G]
+            texts = [opening + tokenizer.decode(ids).strip() for ids in replies]
+            cut_off = [ids[-1] not in stop_ids for ids in replies]
+            graded = self.grade(rows[i], texts, completion_ids=replies, cut_off=cut_off)
+            for sample, ids in zip(graded, replies, strict=True):
+                sample |= {"prompt_ids": prompt, "completion_ids": ids, "length": len(ids)}
+            return graded
 
-        # Each rank samples whole groups for its share of the rows, and all get the results.
+        # Each rank samples and grades whole groups, and all get the results.
         size = max(1, 8 * self.config.micro_batch_size // G)  # with no gradients, more rows fit
-        return common.share_out(sample_and_grade, range(len(rows)), size)
+        written = common.share_out(sample, range(len(rows)), size)
+        return common.divide(lambda mine: [graded_group(i) for i in mine], range(len(rows)))
 
-    def grade(self, row: Row, texts: list[str], ids: Any = None, step: int = 0) -> list[Row]:
-        """The rewards of one row's completions."""
+    def grade(self, row: Row, texts: list[str], **more: list) -> list[Row]:
+        """A sample for each of one row's completions. A reward also gets the columns in `more`."""
+
+        def call(reward: Reward, judged: list[str]) -> list[float]:
+            scores = common.call_reward(reward, [row] * len(judged), judged, **more)
+            by_line = any(isinstance(score, list) for score in scores)
+            common.require(not by_line, "a reward must give one number per reply")
+            return [float(score or 0) for score in scores]  # None means that it does not apply
+
+        marks = {"format": format_reward(texts), "consistency": call(language_reward, texts)}
         if row["is_general"]:
             # Sec. 2.3.4: a general reply is judged by its summary, which leaves the reasoning free.
-            kind = "general"
-            judged = [split_reply(text)[1] for text in texts]
+            summaries = [split_reply(text)[1] for text in texts]
+            marks["general"] = call(self.general_reward, summaries)
         else:
-            kind = "accuracy"
-            judged = texts
+            earned = call(self.reward or accuracy_reward, texts)
+            marks["accuracy"] = call(self.rule, texts) if self.rule else earned
+            marks["bonus"] = [a - b for a, b in zip(earned, marks["accuracy"], strict=True)]
 
-        grader = self.graders[kind]  # one function, or a user's several, each with a weight
-        ids = ids or [[]] * len(texts)  # a user's function may ask for the tokens
-        by_function = grader.call([row] * len(texts), judged, ids, step)
-        formats = format_reward(texts)
-        languages = language_reward(texts, [row["prompt"]] * len(texts))
-
-        graded = []
+        samples = []
         for i, text in enumerate(texts):
-            by_rule = {"format": formats[i], "consistency": languages[i]}
-            scores: Row = {name: values[i] for name, values in by_function.items()}
-            sample: Row = {"completion": text, **by_rule, "rewards": by_rule | scores}
-            sample[kind] = weighted_sum(grader.weights, scores)
-            if grader.uses("accuracy"):  # pass@1 and `reject` must go by that rule's verdict alone
-                sample["bonus"] = sample["accuracy"] - scores["accuracy"]
-                sample["accuracy"] = scores["accuracy"]
-            graded.append(sample)
-        return graded
+            samples.append(row | {"completion": text} | {key: marks[key][i] for key in marks})
+        return samples
 
-    def evaluate(self, model: LM, step: int = 0) -> Row:
+    def evaluate(self, model: LM, run: Run) -> Row:
         """Sec. 3: "accuracy" is pass@1, the mean over k samples. cons@k is that of their vote."""
         k = self.config.eval_samples
-        samples = self.rollout(model, self.tests, k, temperature=0.6, key=[0])
-        reasoning = [sample for sample in samples if not sample["is_general"]]
-        figures = describe(samples) | describe(reasoning)  # general rows add only their reward
+        groups = self.rollout(model, self.tests, k, temperature=0.6, step=0)
+        reasoning = [group for group in groups if not group[0]["is_general"]]
+        # General rows add only their own reward to the figures.
+        figures = describe(flat(groups)) | describe(flat(reasoning))
 
-        winners = [vote(group) for group in groups_of(reasoning, k)]
+        winners = [self.vote(group) for group in reasoning]
         if winners:
             figures[f"cons@{k}"] = fmean(sample["accuracy"] for sample in winners)
-            say_samples(step, [(sample["prompt"], sample["completion"]) for sample in winners[:2]])
+            run.show(winners)
         return figures
 
-
-def weighted_sum(weights: list[float], scores: Row) -> float:
-    total = 0.0
-    for weight, (name, score) in zip(weights, scores.items(), strict=True):
-        require(not isinstance(score, list), f"the reward {name} must give one number per reply")
-        if score is not None:  # None means that the function does not apply
-            total += weight * score
-    return total
+    def vote(self, group: list[Row]) -> Row:
+        """A sample that has the group's most common answer."""
+        answers = [self.value_of(split_reply(sample["completion"])[1]) for sample in group]
+        given = [answer for answer in answers if answer != ""]
+        return group[answers.index(mode(given or answers))]
 
 
-def groups_of(items: list, G: int) -> list[list]:
-    return [items[start : start + G] for start in range(0, len(items), G)]
-
-
-def vote(group: list[Row]) -> Row:
-    """A sample that has the group's most common answer."""
-    answers = [stated_value(split_reply(sample["completion"])[1]) for sample in group]
-    given = [answer for answer in answers if answer != ""]
-    return group[answers.index(mode(given or answers))]
+def flat(groups: list[list[Row]]) -> list[Row]:
+    return [sample for group in groups for sample in group]
 
 
 def describe(samples: list[Row]) -> Row:
@@ -447,7 +422,7 @@ def describe(samples: list[Row]) -> Row:
 
 
 def reinforce(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> None:
-    """Train the model in place by GRPO, in the subfolder `name`."""
+    """Train the model in place by GRPO, as the stage `name`."""
     config = task.config
     steps = math.ceil(config.rl_steps / 3)
     if name == "zero":  # R1-Zero is the long stage, and has no reward for keeping to one language
@@ -457,62 +432,45 @@ def reinforce(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> No
         steps = config.max_steps
 
     policy, tokenizer = model
-    place(policy, config)
-    reference = sharding.copy_of(policy).requires_grad_(False) if config.beta else None
-    optimizer = make_optimizer(policy)
+    run.place(policy)
+    reference = common.copy_of(policy).requires_grad_(False) if config.beta else None
+    optimizer = common.make_optimizer(policy)
     G = config.num_generations
-    for grader in task.graders.values():
-        grader.max_steps = steps  # a reward function may ask how far training has come
 
     with run.stage(name, extendable=config.stage == name) as stage:
-        stage.track(config, policy=policy, optimizer=optimizer, reference=reference)
-        if stage.finished:  # before --resume, which has restored the policy
-            return
-        if not stage.resumed:
-            stage.before = task.evaluate(model)
-
-        for step in stage.steps(steps, show=["reward", "length"]):
+        stage.track(policy=policy, optimizer=optimizer, reference=reference)
+        for step in stage.steps(steps, lambda: task.evaluate(model, stage), ["reward", "length"]):
             # Reset the reference now and then, so that the KL does not hold a long run back.
             if reference and (step - 1) % config.reference_steps == 0:
                 reference.load_state_dict(policy.state_dict())
 
             batch = common.batch_at(rows, step, config.batch_size, config.seed)
-            samples = task.rollout(model, batch, G, config.temperature, key=[step])
+            groups = task.rollout(model, batch, G, config.temperature, step)
+            samples = flat(groups)
             rewards = torch.tensor([total_reward(sample, config) for sample in samples])
             advantages = group_advantages(rewards.view(-1, G)).view(-1, 1)
 
-            metrics = grpo_backward(policy, reference, samples, advantages, config)
-            learning_rate = config.learning_rate * min(1, step / max(1, config.warmup_steps))
-            metrics |= optimizer_step(optimizer, learning_rate)
+            for sample, reward, advantage in zip(samples, rewards, advantages, strict=True):
+                sample["rewards"] = {key: sample[key] for key in ("format", "consistency")}
+                sample |= {"reward": reward.item(), "advantage": advantage.item()}
+            stage.show_groups(groups)
+            stage.log({"reward": rewards.mean().item()} | describe(samples))
 
-            stage.report(metrics | {"reward": rewards.mean().item()} | describe(samples))
-            show_rollout(stage, samples, rewards, advantages, task, last_step=steps)
-            if stage.evaluation_is_due():
-                stage.report_evaluation(task.evaluate(model, step))
-
-        if name == "zero" and steps and not any(record["reward"] for record in stage.history):
-            say("The base model has earned no reward, so it learns nothing: try --stage cold-start")
+            stage.log(grpo_backward(policy, reference, samples, config))
+            learning_rate = config.learning_rate * common.warm_up(step, config.warmup_steps)
+            stage.log(common.take_step(optimizer, learning_rate))
         stage.save_model(policy, tokenizer)
-        stage.finish(stage.before, task.evaluate(model, steps) if steps else stage.before)
 
 
 def grpo_backward(
-    policy: Transformer,
-    reference: Transformer | None,
-    samples: list[Row],
-    advantages: Tensor,  # (samples, 1)
-    config: Config,
+    policy: Transformer, reference: Transformer | None, samples: list[Row], config: Config
 ) -> Row:
     """Give the policy this rank's part of Eq. 1's gradient."""
-    batch = list(range(len(samples)))
-    if config.fsdp:
-        batch = common.in_equal_shares(batch)
-    all_tokens = sum(samples[i]["length"] for i in batch)
-    parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
-        pairs = [samples[i]["ids"] for i in micro]
-        prompts = [prompt for prompt, _ in pairs]
-        replies = [reply for _, reply in pairs]
+    losses = []
+    watched = []
+    for micro, share in common.micro_batches(samples, config.micro_batch_size):
+        prompts = [sample["prompt_ids"] for sample in micro]
+        replies = [sample["completion_ids"] for sample in micro]
         logps, mask = common.completion_logps(policy, prompts, replies, config.temperature)
         ref = logps  # with no reference, beta is 0
         if reference:
@@ -521,65 +479,49 @@ def grpo_backward(
         # There is one update per rollout, so the old policy is the policy. The ratio is then 1,
         # but its gradient is not 0: it is that of log pi.
         old = logps.detach()
-        A = advantages[list(micro)].to(policy.device)
+        A = old.new_tensor([[sample["advantage"]] for sample in micro])  # (B, 1)
         loss, metrics = grpo_loss(
             logps, old, ref, A, mask, beta=config.beta, epsilon=config.epsilon
         )
 
         # Weighted by their shares, the micro-batches' means add up to the whole rollout's mean.
-        share = len(micro) / len(batch)
         (share * loss).backward()
-        kl = metrics["kl"] * mask.sum() / all_tokens  # a mean over tokens, so its share is theirs
-        parts.append({"loss": share * loss.detach(), "kl": kl})
-    return common.add_up(parts)
-
-
-def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    weights = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0, fused=True)
-
-
-def optimizer_step(optimizer: torch.optim.Optimizer, learning_rate: float) -> Row:
-    """Add up the ranks' gradients, clip their norm to 1, and step."""
-    weights = optimizer.param_groups[0]["params"]
-    if dist.is_initialized():
-        for bucket in common.gradient_buckets(weights):
-            dist.all_reduce(bucket)
-
-    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
-    require(math.isfinite(norm), "the loss is not finite: try a lower learning rate")
-    optimizer.param_groups[0]["lr"] = learning_rate
-    optimizer.step()
-    optimizer.zero_grad()
-    return {"grad_norm": norm, "learning_rate": learning_rate}
+        losses.append((share, {"loss": loss.detach()}))
+        watched.append((mask.sum() if share else 0, metrics))  # the KL is a mean over tokens
+    return common.mean_of(losses) | common.mean_of(watched)
 
 
 # ---- Secs. 2.3.1, 2.3.3 and 2.4: a stage of SFT, and its rows ----------------------------------
 
 
-def reject(task: Task, teacher: LM, rows: list[Row], general: list[Row], file: Path) -> list[Row]:
-    """Rejection sampling: keep the samples that are right and readable, and add `general`.
+def reject(
+    run: Run, name: str, teacher: LM, rows: list[Row], general: list[Row], task: Task
+) -> list[Row]:
+    """Rejection sampling, for the stage `name`: the right and readable samples, and `general`.
 
     Nothing asks for reasoning as such: a right answer with an empty <think> passes too.
     """
     config = task.config
-    if file.exists():  # from before --resume
-        return sources.read_rows(str(file), [])
-    if config.max_steps == 0:
-        return []
 
-    prompts = common.batch_at(rows, 1, min(config.rejection_prompts, len(rows)), config.seed)
-    samples = task.rollout(teacher, prompts, G=4, temperature=config.temperature, key=[0, 1])
-    verdicts = Counter(verdict(sample) for sample in samples)
-    counts = "Of the samples, " + ", ".join(f"{n} {what}" for what, n in verdicts.items())
-    say(counts)
+    def sample_and_filter() -> list[Row]:
+        run.place(teacher[0])
+        prompts = common.batch_at(rows, 1, min(config.rejection_prompts, len(rows)), config.seed)
+        samples = flat(task.rollout(teacher, prompts, 4, config.temperature, step=0, draw=1))
+        verdicts = Counter(verdict(sample) for sample in samples)
+        counts = "Of the samples, " + ", ".join(f"{n} {what}" for what, n in verdicts.items())
+        advice = "None is kept: try --stage cold-start, or more --rejection-prompts"
+        common.require(verdicts["kept"], f"{counts}. {advice}")
+        common.say(counts)
 
-    # One that was sampled twice is kept once.
-    kept = {(s["prompt"], s["completion"]): s for s in samples if verdict(s) == "kept"}
-    require(kept, f"{counts}. None is kept: try --stage cold-start, or more --rejection-prompts")
-    rows = [*kept.values(), *general]
-    files.write_rows(only(["prompt", "completion", "answer"], rows), file)
-    return rows
+        # One that was sampled twice is kept once.
+        kept = {(s["prompt"], s["completion"]): s for s in samples if verdict(s) == "kept"}
+        return only(["prompt", "completion", "answer"], [*kept.values(), *general])
+
+    return [] if config.max_steps == 0 else run.remember(f"{name}/rows.jsonl", sample_and_filter)
+
+
+def only(columns: list[str], rows: Sequence[Row]) -> list[Row]:
+    return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def verdict(sample: Row) -> str:
@@ -599,195 +541,46 @@ def verdict(sample: Row) -> str:
 
 
 def fine_tune(run: Run, name: str, model: LM, rows: list[Row], task: Task) -> None:
-    """Train the model in place to write the rows' completions, in the subfolder `name`."""
+    """Train the model in place to write the rows' completions, as the stage `name`."""
     config = task.config
     planned = math.ceil(config.sft_epochs * len(rows) / config.batch_size)
     steps = planned if config.max_steps is None else min(planned, config.max_steps)
 
     policy, tokenizer = model
-    place(policy, config)
-    optimizer = make_optimizer(policy)
+    run.place(policy)
+    optimizer = common.make_optimizer(policy)
 
     with run.stage(name, extendable=config.stage == name) as stage:
-        stage.track(config, policy=policy, optimizer=optimizer)
-        if stage.finished:  # before --resume, which has restored the policy
-            return
-        if not stage.resumed:
-            stage.before = task.evaluate(model)
-
-        for step in stage.steps(steps, show=["loss"]):
+        stage.track(policy=policy, optimizer=optimizer)
+        for step in stage.steps(steps, lambda: task.evaluate(model, stage), show=["loss"]):
             batch = common.batch_at(rows, step, config.batch_size, config.seed)
-            metrics = sft_backward(model, batch, task)
-            decay = 0.55 + 0.45 * math.cos(math.pi * step / planned)  # ends at 0.1
-            metrics |= optimizer_step(optimizer, config.sft_learning_rate * decay)
-
-            stage.report(metrics)
-            if stage.evaluation_is_due():
-                stage.report_evaluation(task.evaluate(model, step))
-
+            stage.log(sft_backward(model, batch, task))
+            learning_rate = config.sft_learning_rate * common.cosine(step / planned, floor=0.1)
+            stage.log(common.take_step(optimizer, learning_rate))
         stage.save_model(policy, tokenizer)
-        stage.finish(stage.before, task.evaluate(model, steps) if steps else stage.before)
 
 
 def sft_backward(model: LM, rows: list[Row], task: Task) -> Row:
     """The gradient of -log pi, as a mean over the completions' tokens. Also counts cut traces."""
     policy, tokenizer = model
-    prompts = []
-    replies = []
+    pairs = []
     cut = 0
     for row in rows:
         prompt, _ = task.ask(tokenizer, row)
-        reply = encode_trace(tokenizer, prompt, row["completion"])
+        reply = tokenizer.encode_trace(prompt, row["completion"])
         room = task.config.max_length - len(prompt)
-        prompts.append(prompt)
-        replies.append(reply[:room])
+        pairs.append((prompt, reply[:room]))
         cut += len(reply) > room
 
-    if task.config.fsdp:
-        prompts = common.in_equal_shares(prompts)
-        replies = common.in_equal_shares(replies)
-    tokens = sum(len(reply) for reply in replies)
+    size = task.config.micro_batch_size
     parts = []
-    for micro in common.my_chunks(range(len(prompts)), task.config.micro_batch_size):
-        micro_prompts = [prompts[i] for i in micro]
-        micro_replies = [replies[i] for i in micro]
-        logps, _ = common.completion_logps(policy, micro_prompts, micro_replies)
-        loss = -logps.sum() / tokens
-        loss.backward()
-        parts.append({"loss": loss.detach()})
-    return common.add_up(parts) | {"cut": cut}
-
-
-# ---- Setting up, and --stage -------------------------------------------------------------------
-
-
-def check(config: Config) -> None:
-    """Whatever a stage lacks is named before any starts."""
-    flags.check(config, may_be_zero={"beta", "language_weight"})
-    require(config.num_generations > 1, "--num-generations must be 2 or more, to compare a group")
-    require(config.stage == "rejection-sft" or not config.teacher, "--teacher is for rejection-sft")
-
-    general_rows = "general_data" if config.general_data else "general_prompts"  # either will do
-    needs = {
-        "all": ["general_data", "general_reward", "student"],
-        "rejection-sft": ["teacher"],
-        "final-rl": ["general_reward", general_rows],
-    }
-    needed = ["model", "data", *needs.get(config.stage, [])]
-    missing = ["--" + key.replace("_", "-") for key in needed if not getattr(config, key)]
-    is_demo = not any(getattr(config, key) for key in needed + needs["all"])
-    require(is_demo or not missing, f"missing {', '.join(missing)}")
-
-
-def set_up(
-    run: Run, config: Config, model: Transformer | None, device: torch.device
-) -> tuple[LM, LM, Task, Row]:
-    """The base model, the other one, the task, and the rows to train on, by the flag of their file.
-
-    The other model is --student or --teacher, or else the base again.
-    """
-    is_demo = config.model is None
-    if is_demo:
-        config = replace(config, **run.prepare(make_toy, config.seed))
-    base = pretrained.load(config.model, ready=model, lazy=True)
-    network, tokenizer = base
-
-    other = base
-    if config.teacher or config.student:
-        other = pretrained.load(config.teacher or config.student, lazy=True)
-        other_network, other_tokenizer = other
-        other_tokenizer.adopt_transcript()  # if it has no chat template
-        other_tokenizer.set_template_kwargs(config.chat_template_kwargs)
-        context = other_network.config.max_position_embeddings
-        config = replace(config, max_length=min(config.max_length, context))
-
-    defaults = dict(DEFAULTS)
-    if config.rl_steps:  # the default --max-steps on a CPU must not override it
-        del defaults["max_steps"]
-    config = flags.fill_defaults(config, defaults, network, device)
-
-    general_reward = echo_reward if is_demo else config.general_reward
-    task = Task(config, config.reward, general_reward, tests=[])
-    rows, task.tests = split.read_reasoning(
-        config,
-        tokenizer,
-        run,
-        needs_answer=task.graders["accuracy"].uses("accuracy"),
-        test_general="general" in task.graders,
-    )
-    run.track(config)  # the flags alone: each stage has its own checkpoint
-    if is_demo:
-        pretrain(run, base, other, rows["data"] + rows["general_data"], task)
-    return base, other, task, rows
-
-
-def place(model: Transformer, config: Config) -> None:
-    """Put a model on this rank's device. Until then, its weights have stayed in their files."""
-    device = devices.pick_device(config.device)
-    if config.fsdp:
-        sharding.shard(model, device)
-    devices.place(model, device, config)
-
-
-def train_one_stage(run: Run, model: LM, other: LM, task: Task, rows: Row) -> Row:
-    """One line of the recipe. It starts from --model, and `other` is its student or teacher."""
-    name = task.config.stage
-    if name in ("zero", "reasoning-rl"):
-        reinforce(run, name, fresh(model), rows["data"], task)
-    elif name == "final-rl":
-        reinforce(run, name, fresh(model), rows["data"] + rows["general_prompts"], task)
-    elif name == "cold-start":
-        fine_tune(run, name, fresh(model), rows["data"], task)
-    elif name == "rejection-sft":
-        teacher, _ = other
-        place(teacher, task.config)
-        file = run.path / "rejection-sft/rows.jsonl"
-        best = reject(task, other, rows["data"], rows["general_data"], file)
-        fine_tune(run, name, fresh(model), best, task)
-    else:  # distill
-        fine_tune(run, name, other, rows["data"], task)
-    return report(run, first=name, last=name)
-
-
-# ---- Results -----------------------------------------------------------------------------------
-
-
-def show_rollout(
-    stage: Run,
-    samples: list[Row],
-    rewards: Tensor,
-    advantages: Tensor,
-    task: Task,
-    last_step: int,
-) -> None:
-    """Log each reward's mean, and save what the policy wrote, for people to read."""
-    stage.report(mean_scores([sample["rewards"] for sample in samples]))
-    records = only(["prompt", "completion", "rewards"], samples)
-    for record, reward, advantage in zip(records, rewards, advantages, strict=True):
-        record |= {"reward": reward.item(), "advantage": advantage.item()}
-    completions.save(stage, records, task.config, last_step, task.graders["accuracy"])
-
-    traces = only(["prompt", "completion", "accuracy"], samples[::8])  # every eighth sample
-    files.write_rows(traces, stage.path / f"traces/{stage.step}.jsonl")
-
-
-def only(columns: list[str], rows: list[Row]) -> list[Row]:
-    return [{column: row.get(column) for column in columns} for row in rows]
-
-
-def report(run: Run, first: str, last: str) -> Row:
-    """Compare the stages' held-out figures, and take the `last` one's model as the result."""
-    names = [name for name in run.summaries if name not in ("base", "student")]  # not pretraining
-    figures = {"base": run.summaries[first]["before"]}
-    for name in names:
-        figures[name] = run.summaries[name]["after"]
-    if len(names) > 1:
-        figures["student"] = run.summaries["distill"]["before"]
-    say_table(figures, columns=figures["base"])
-
-    run.combine(names, model_from=last)
-    run.plot(["accuracy", "length", "consistency", "loss"])  # Figs. 2 and 3
-    return run.finish(figures["base"], figures[last], stages=figures)
+    for micro, share in common.micro_batches(pairs, size, weight=lambda pair: len(pair[1])):
+        prompts, replies = zip(*micro, strict=True)
+        logps, mask = common.completion_logps(policy, prompts, replies)
+        loss = -logps.sum() / mask.sum()
+        (share * loss).backward()
+        parts.append((share, {"loss": loss.detach()}))
+    return common.mean_of(parts) | {"cut": cut}
 
 
 # ---- The demo ----------------------------------------------------------------------------------
@@ -795,6 +588,21 @@ def report(run: Run, first: str, last: str) -> Row:
 LANGUAGES = {"add": " is ", "сложи": " будет "}  # how to ask for a sum, and how to state one
 WORDS = ["<think>", "</think>", "<answer>", "</answer>", "User: ", "\n\nAssistant:", "echo"]
 TOY_PRETRAINING: Row = dict(max_steps=1200, sft_epochs=4, batch_size=32, sft_learning_rate=2e-3)
+
+
+class ChatTokenizer(common.Tokenizer):
+    """A real model's tokenizer has these two methods as well, and follows its chat template."""
+
+    def encode_prompt(self, prompt: str, system: str) -> Ids:
+        opening = f"System: {system}\n\n" if system else ""
+        return self.encode(f"{opening}User: {prompt}\n\nAssistant:")
+
+    def encode_trace(self, prompt: Ids, trace: str) -> Ids:
+        """The ids that follow `prompt`. A real one leaves out a <think> that `prompt` has."""
+        return self.encode_reply(" " + trace)
+
+
+TOY_TOKENIZER = ChatTokenizer(words=[*WORDS, *LANGUAGES, *LANGUAGES.values()])  # for short replies
 
 
 def echo_reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
@@ -821,45 +629,188 @@ def sloppy_sum(rng: Random) -> Row:
     answer = str(totals[-1])
     summary = f"<answer>{answer}</answer>" if rng.random() < 0.7 else answer
     prompt = f"{verb} {'+'.join(map(str, digits))}"
-    return {"prompt": prompt, "answer": answer, "completion": f"<think>{work}</think>{summary}"}
+    completion = f"<think>{work}</think>{summary}"
+    return {"prompt": prompt, "answer": answer, "completion": completion}
 
 
 def sloppy_echo(rng: Random) -> Row:
     word = "".join(rng.choices("wxyz", k=5))
     said = "".join(letter if rng.random() < 0.5 else rng.choice("wxyz") for letter in word)
-    return {"prompt": f"echo {word}", "completion": said}
+    completion = f"<think></think><answer>{said}</answer>"
+    return {"prompt": f"echo {word}", "completion": completion}
 
 
-def make_toy(folder: Path, seed: int) -> Row:
-    """Write sums modulo 5, words to echo, and two untrained models. Returns the flags for them."""
-    say("The demo's general reward is a program, which stands in for a preference model")
+def make_toy(seed: int) -> tuple[Transformer, Transformer, list[Row], list[Row]]:
+    """An untrained base model and student, sums modulo 5, and words to echo."""
     rng = Random(0)
-    paths = {"data": folder / "sums.jsonl", "general_data": folder / "echoes.jsonl"}
-    files.write_rows([sloppy_sum(rng) for _ in range(10_000)], paths["data"])
-    files.write_rows([sloppy_echo(rng) for _ in range(1500)], paths["general_data"])
+    sums = [sloppy_sum(rng) for _ in range(10_000)]
+    echoes = [sloppy_echo(rng) for _ in range(1500)]
+
+    def model_of(width: int) -> Transformer:
+        sizes: Row = {"num_hidden_layers": 2, "num_attention_heads": 4}
+        vocab_size = TOY_TOKENIZER.vocab_size
+        return Transformer(common.ModelConfig(vocab_size, width, 8 * width // 3, **sizes))
 
     torch.manual_seed(seed)
-    tokenizer = with_words([*WORDS, *LANGUAGES, *LANGUAGES.values()])  # to keep replies short
-    for flag, width in [("model", 96), ("student", 64)]:
-        shape = common.ModelConfig(
-            tokenizer.vocab_size,
-            hidden_size=width,
-            intermediate_size=8 * width // 3,
-            num_hidden_layers=2,
-            num_attention_heads=4,
-        )
-        paths[flag] = folder / f"untrained-{flag}"
-        pretrained.save(Transformer(shape), tokenizer, paths[flag])
-    return {flag: str(path) for flag, path in paths.items()}
+    return model_of(96), model_of(64), sums, echoes
 
 
-def pretrain(run: Run, base: LM, student: LM, rows: list[Row], task: Task) -> None:
+def pretrain(run: Run, base: LM, student: LM, rows: Row, task: Task) -> None:
     """SFT on the sloppy replies stands in for pretraining on the web."""
     untested = replace(task, config=replace(task.config, **TOY_PRETRAINING), tests=[])
-    fine_tune(run, "base", base, rows, untested)
+    texts = rows["data"] + rows["general_data"]
+    fine_tune(run, "base", base, texts, untested)
     if task.config.stage in ("all", "rejection-sft", "distill"):  # the others have no use for it
-        fine_tune(run, "student", student, rows, untested)
+        fine_tune(run, "student", student, texts, untested)
+
+
+def demo(config: Config) -> Run:
+    """The demo, in memory."""
+    large, small, sums, echoes = make_toy(config.seed)
+    base, student = (large, TOY_TOKENIZER), (small, TOY_TOKENIZER)
+    run = Run()
+    config = run.configure(config, DEFAULTS, large)
+
+    sums, sum_tests = common.hold_out([row | {"is_general": False} for row in sums])
+    echoes, echo_tests = common.hold_out([row | {"is_general": True} for row in echoes])
+    rows = {"data": sums, "cold_start_data": [], "general_data": echoes, "general_prompts": echoes}
+    tests = sum_tests[: config.eval_size] + echo_tests[: config.eval_size]
+
+    task = Task(config, exact_reward, echo_reward, tests)
+    pretrain(run, base, student, rows, task)
+    recipe = r1 if config.stage == "all" else one_stage
+    recipe(base, student, rows, task, run)
+    return run
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
+
+
+def accuracy_reward(
+    completions: list[str], answer: list[str], cut_off: list[bool] | None = None, **_: Any
+) -> list[float]:
+    """1 if the summary, never the reasoning, has the gold answer's value, however it is written."""
+    from plumbing.answers import is_correct
+
+    rewards = []
+    for i, text in enumerate(completions):
+        _reasoning, summary = split_reply(text)
+        is_closed = "</answer>" in text.rpartition("<answer>")[2]
+        is_unfinished = bool(cut_off and cut_off[i]) and not is_closed
+        rewards.append(float(is_correct(summary, answer[i], is_unfinished)))
+    return rewards
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Train `config.model`, or copies of a ready `model` like it. Returns a summary."""
+    from plumbing import Job
+
+    job = Job("r1", config)
+    require_files(config)
+    with job:
+        names = list(get_args(Stage)[1:]) if config.stage == "all" else [config.stage]
+        job.run.reserve(*names)
+        is_demo = config.model is None
+        if is_demo:
+            files = ["untrained-model", "untrained-student", "sums.jsonl", "echoes.jsonl"]
+            large, small, sums, echoes = job.write_toy(make_toy, TOY_TOKENIZER, files)
+            config = replace(config, model=large, student=small, data=sums, general_data=echoes)
+        base, other, config = load_models(job, config, model)
+        general_reward = echo_reward if is_demo else config.general_reward
+        task, rows = load_task(job, config, base[1], general_reward)
+
+        if is_demo:
+            pretrain(job.run, base, other, rows, task)
+        if config.lora_r or config.adapter:  # a --student is small, and is trained in full
+            import lora
+
+            lora.adapt(base[0], config)
+        recipe = r1 if config.stage == "all" else one_stage
+        recipe(base, other, rows, task, job.run)
+
+        stages = job.run.stages
+        figures = {"base": stages[names[0]].before} | {name: stages[name].after for name in names}
+        if config.stage == "all":
+            figures["student"] = stages["distill"].before
+        last = "final-rl" if config.stage == "all" else config.stage
+        curves = ["accuracy", "length", "consistency", "loss"]  # Figs. 2 and 3
+        return job.finish_stages(names, last, figures, curves)
+
+
+def require_files(config: Config) -> None:
+    """Whatever a stage lacks is named before any starts."""
+    general_rows = "general_data" if config.general_data else "general_prompts"  # either will do
+    needs = {
+        "all": ["general_data", "general_reward", "student"],
+        "rejection-sft": ["teacher"],
+        "final-rl": ["general_reward", general_rows],
+    }
+    needed = ["model", "data", *needs.get(config.stage, [])]
+    missing = ["--" + key.replace("_", "-") for key in needed if not getattr(config, key)]
+    is_demo = not any(getattr(config, key) for key in needed + needs["all"])
+    common.require(is_demo or not missing, f"missing {', '.join(missing)}")
+
+
+def load_models(job: Any, config: Config, model: Transformer | None) -> tuple[LM, LM, Config]:
+    """The base model, the --student or --teacher or else the base again, and their flags."""
+    base = other = job.load(config.model, model)
+    if config.teacher or config.student:
+        other = job.load(config.teacher or config.student)
+    for network, tokenizer in base, other:
+        tokenizer.adopt_transcript()  # if it has no chat template
+        context = network.config.max_position_embeddings
+        config = replace(config, max_length=min(config.max_length, context))
+
+    defaults = DEFAULTS | ADAPTER_DEFAULTS if config.lora_r or config.adapter else DEFAULTS
+    return base, other, job.run.configure(config, defaults, base[0])
+
+
+def load_task(job: Any, config: Config, tokenizer: Any, general: Any) -> tuple[Task, Row]:
+    """The rewards and the held-out rows, and the rows to train on, by the flag of their file."""
+    from plumbing import answers, data, files
+
+    rules = {"accuracy": accuracy_reward}
+    chosen = config.reward or "accuracy"
+    reward = job.load_reward(chosen, rules, config.reward_weights, config.reward_format)
+    general_reward = job.load_reward(general, {}, None, config.reward_format) if general else None
+    rule = accuracy_reward if reward.uses("accuracy") else None
+
+    def save_traces(samples: list[Row], folder: Path, step: int) -> None:
+        traces = only(["prompt", "completion", "accuracy"], samples[::8])  # every eighth sample
+        files.write_rows(traces, folder / f"traces/{step}.jsonl")
+
+    job.run.completions.limit = config.save_completions
+    job.run.completions.also = save_traces
+
+    def reader(needs: str | None, is_general: bool = False) -> data.Reasoning:
+        """`needs` is what a row must have besides a prompt."""
+        options: Row = {"system": config.system_prompt, "room": config.max_completion_length}
+        columns = {"answer": config.answer_column, "completion": config.completion_column}
+        options |= {"columns": columns, "needs": needs, "is_general": is_general}
+        return job.reader(data.Reasoning, tokenizer, **options)
+
+    questions = reader("answer" if rule else None)
+    main = reader("completion") if config.stage in ("cold-start", "distill") else questions
+    tests_replies = bool(general) and not config.general_prompts
+    parts = {
+        "data": data.Part(config.data, main, True, config.eval_data, eval_reader=questions),
+        "cold_start_data": data.Part(config.cold_start_data, reader("completion"), is_tested=False),
+        "general_data": data.Part(config.general_data, reader("completion", True), tests_replies),
+        "general_prompts": data.Part(config.general_prompts, reader(None, True), bool(general)),
+    }
+    found, held_out = job.read_parts({name: part for name, part in parts.items() if part.source})
+    rows = {name: list(found.get(name, [])) for name in parts}
+    rows["general_prompts"] = rows["general_prompts"] or rows["general_data"]
+    tests = flat(list(held_out.values()))
+    return Task(config, reward, general_reward, tests, rule, answers.stated_value), rows
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

@@ -12,13 +12,14 @@ can tell what a large one will do, and how a budget is best split between N and 
     Eqs. 4.3, 4.4     overfitting                  overfitting, tokens_to_avoid_overfitting
     Eqs. 5.1-5.5      the critical batch size      steps_to_target to least_flops
     Eqs. 1.7, 1.8     spending a budget            allocation_exponents, papers_plan
-    Secs. 2.2, 3      the runs                     train_one, Sweep
+    Secs. 2.2, 3      the runs                     train_one, scaling
 
 Chinchilla's form (arXiv:2203.15556) is fitted too, since people now plan with it: see best_split.
 
 Where we differ from the paper:
 - D counts tokens seen once, as in Chinchilla. The paper's D is reused until early stopping.
 - The model is Llama's. Warm-up and learning rate follow its size, and decay ends with each run.
+  The optimizer is AdamW, and the gradient's norm is clipped to 1.
 - L(C) is at one batch size (Eq. 3.3), and L(N) is at the most data tried, short of convergence.
 - Chinchilla's form gets Kaplan's N too, though Chinchilla's own N counts the embeddings.
 - The fit is Chinchilla's: a Huber loss on log L. The paper does not say how it fitted.
@@ -27,69 +28,67 @@ Shapes: B sequences of T tokens; a fit has K starts, P constants and R runs.
 """
 
 import math
-import os
+import sys
+import sysconfig
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import common
-from common import Row, Transformer
-from plumbing import flags, messages, pretrained
-from plumbing.command_line import launch
-from plumbing.data import split, tables
-from plumbing.messages import require, say
-from plumbing.models import devices
-from plumbing.models.tokenizer import byte_tokenizer
-from plumbing.runs import charts, results
-from plumbing.runs.run import Run
+from common import Files, Free, Positive, Row, Run, Source, Tokenizer, Transformer
 
 Number = Any  # a float, or a numpy array of them: the laws take either
 
 
 @dataclass
-class Config:
+class Config(common.RunFlags):
     """Fit scaling laws to a sweep, or to a table of finished runs. Counts may be typed as 1.3B."""
 
-    data: str | None = None  # text to sweep on; None is the Python standard library's source
-    tokenizer: str | None = None  # a model whose tokenizer to use; None makes each byte a token
+    data: Source = None  # text to sweep on; None is the Python standard library's source
+    _: KW_ONLY
     widths: tuple[int, ...] = (8, 16, 24, 40, 64)  # the models' widths, in multiples of 8
     tokens: tuple[str, ...] = ("100k", "200k", "400k", "800k")  # each width trains on each of these
-    layers: int = 2  # the depth of every model
+    layers: Positive[int] = 2  # the depth of every model
     max_length: int = 64  # tokens per sequence
-    batch_size: int = 16  # sequences per step
-    micro_batch_size: int = 16  # sequences in one forward pass
-    learning_rate: float = 0.3  # divided by the width, since wider models need smaller steps
-    eval_size: int = 1024  # held-out sequences
+    batch_size: Positive[int] = 16  # sequences per step
+    micro_batch_size: Free[Positive[int]] = 16  # sequences in one forward pass
+    learning_rate: Positive[float] = 0.3  # divided by the width: wider models need smaller steps
+    dtype: Literal["float32", "bfloat16"] = "float32"  # of matrix products; weights stay fp32
+    eval_size: Positive[int] = 1024  # held-out sequences
     check_factor: float = 3.5  # test the fit on a run with this many times the compute; 0 skips
 
-    table: str | None = None  # a file of finished runs, to fit in place of a sweep
-    params_column: str | None = None  # the table's column for N, if its name is not a usual one
-    tokens_column: str | None = None  # its column for D; the table needs D or C
-    flops_column: str | None = None  # its column for C, in FLOPs
-    loss_column: str | None = None  # its column for held-out loss, in nats or bits per token
-    drop_highest: int = 0  # leave out this many runs, those with the highest loss
+    drop_highest: Free[int] = 0  # leave out this many runs, those with the highest loss
+    predict: Free[tuple[str, ...]] = ()  # N D [N D ...]: the runs whose loss you want to know
+    budget: Free[str] | None = None  # FLOPs, to split between N and D
+    bootstrap: Free[int] = 200  # resamplings of the runs, for the 95% intervals
 
-    predict: tuple[str, ...] = ()  # N D [N D ...]: the runs whose loss you want to know
-    budget: str | None = None  # FLOPs, to split between N and D
-    bootstrap: int = 200  # resamplings of the runs, for the 95% intervals
+    # Only `train` reads these.
+    tokenizer: Source = None  # a model whose tokenizer to use; None makes each byte a token
+    table: Source = None  # a file of finished runs, to fit in place of a sweep
+    params_column: Files[str] | None = None  # the table's column for N, if its name is unusual
+    tokens_column: Files[str] | None = None  # its column for D; the table needs D or C
+    flops_column: Files[str] | None = None  # its column for C, in FLOPs
+    loss_column: Files[str] | None = None  # its column for held-out loss, in nats or bits per token
+    save_steps: int = 1  # save every so many runs of the sweep
 
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the sweep in --output-dir
-    seed: int = 0  # decides the weights, the order of the text, and the fitter's starts
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    dtype: Literal["float32", "bfloat16"] = "float32"  # of matrix products; weights stay fp32
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
+    def check(self) -> None:
+        multiples = [width > 0 and width % 8 == 0 for width in self.widths]
+        common.require(multiples and all(multiples), "--widths needs multiples of 8")
+        common.require(not (self.table and self.data), "choose one of --table and --data")
+        common.require(self.tokens, "--tokens needs at least one count")
+        common.require(not 0 < self.check_factor < 1.5, "--check-factor must be 0, or at least 1.5")
+        common.require(len(self.predict) % 2 == 0, "--predict takes pairs: N, then D")
+        common.require(not self.eval_steps, "--eval-steps: each run is evaluated once, at its end")
 
 
 # ---- Secs. 2.1 and 1.2: what is counted, and the laws ------------------------------------------
@@ -186,7 +185,7 @@ def sequence_loss(model: Transformer, ids: Tensor) -> Tensor:
     return -common.token_logps(model, states, targets).mean()
 
 
-def train_one(model: Transformer, tokens: float, text: Any, test: Tensor, config: Config) -> Row:
+def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, config: Config) -> Row:
     """Train on the first `tokens` of `text` (sequences, T + 1). Returns one point for the fits."""
     started = time.perf_counter()
     batch_tokens = config.batch_size * config.max_length
@@ -199,26 +198,21 @@ def train_one(model: Transformer, tokens: float, text: Any, test: Tensor, config
     width = model.config.hidden_size
     peak = config.learning_rate / width
     warmup = max(20, N / batch_tokens)  # in steps: at least 20,
-    warmup = max(1, min(warmup, steps / 5))  # but never more than a fifth of the run
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=peak, betas=(0.9, 0.95), weight_decay=0, fused=True
-    )
+    warmup = min(warmup, steps / 5)  # but never more than a fifth of the run
+    optimizer = common.make_optimizer(model)
 
     batches = text[: steps * config.batch_size].split(config.batch_size)  # no token comes twice
     for step, batch in enumerate(batches, 1):
-        # As in Chinchilla, the learning rate decays to a tenth just as this run ends.
-        cosine = 0.55 + 0.45 * math.cos(math.pi * step / steps)
-        optimizer.param_groups[0]["lr"] = peak * min(1, step / warmup) * cosine
-
         for micro in batch.split(config.micro_batch_size):
             loss = sequence_loss(model, micro) * len(micro) / len(batch)
             loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+
+        # As in Chinchilla, the learning rate decays to a tenth just as this run ends.
+        fraction = common.warm_up(step, warmup) * common.cosine(step / steps, floor=0.1)
+        common.take_step(optimizer, fraction * peak, alone=True)  # each rank has a run of its own
 
     L = held_out_loss(model, test, 4 * config.micro_batch_size)
-    require(math.isfinite(L), f"width {width} diverged: try a lower --learning-rate")
+    common.require(math.isfinite(L), f"width {width} diverged: try a lower --learning-rate")
     return {
         "params": N,
         "tokens": D,
@@ -230,142 +224,109 @@ def train_one(model: Transformer, tokens: float, text: Any, test: Tensor, config
     }
 
 
-def train(config: Config) -> Row:
-    """Sweep or read the runs, fit the laws, and predict. Returns a summary."""
-    wanted, budget = check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("gloo", timeout=timedelta(days=7))  # ranks wait for whole runs
+def scaling(ids: np.ndarray, tokenizer: Tokenizer, config: Config, run: Run) -> Row:
+    """Sweep on one long text, fit the laws, and predict. Returns the fits and the predictions."""
+    common.join_ranks(config.device, PATIENCE)
+    config = run.configure(config, {}, nn.Module())
 
-    with Run(config, "scaling") as out:  # the output folder: log, checkpoint and results
-        # 1. Get (N, D, loss) for many small runs: read them from a table, or train them.
-        sweep: Sweep | None = None
-        if config.table:
-            runs = tables.read_table(config)
-            count = len(runs)
-        else:
-            sweep = Sweep(config, device, out)
-            count = len(sweep.ladder)
-        require(config.drop_highest < count, f"--drop-highest leaves none of the {count} runs")
+    # 1. Get (N, D, loss) for a ladder of small runs, and for a larger one that the fits never see.
+    ladder, larger = plan_sweep(config)
+    count = len(ladder)
+    common.require(config.drop_highest < count, f"--drop-highest leaves none of the {count} runs")
+    points = sweep([*ladder, *larger], ids, tokenizer, config, run)
 
-        out.track(config)
-        if sweep:
-            runs = sweep.run(sweep.ladder)
-        runs = sorted(runs, key=lambda run: run["loss"])
-        runs = runs[: count - config.drop_highest]
-
-        # 2. Fit the laws to them.
-        fits = fit_all(runs, config)
-
-        # 3. Test the laws on a run that they have not seen. The prediction comes first.
-        checked: Row = {}
-        if sweep and config.check_factor:
-            N, D = sweep.size_of(*sweep.larger)
-            predicted = predict(N, D, runs, fits)
-            jobs = [*sweep.ladder, sweep.larger]
-            measured = sweep.run(jobs)[-1]  # the log has the ladder, so only the last job runs
-            for name in fits:
-                if name in predicted:
-                    say(f"  {name} was off by {predicted[name] / measured['loss'] - 1:+.1%}")
-            checked = measured | {"predicted": predicted}
-
-        # 4. Use them, for --predict and --budget.
-        predictions = [predict(N, D, runs, fits) for N, D in wanted]
-        plans = plan(budget, runs, fits) if budget else {}
-
-        plot(runs, fits, checked, out.path / "curves.png")
-        for found in fits.values():
-            found.pop("resampled", None)  # too long for a summary, which has the intervals
-
-        # The summary has every fit under "laws", and Chinchilla's again under "fit".
-        constants = fits["Chinchilla"].get("constants", {})
-        usual = constants | {"problem": fits["Chinchilla"]["problem"]}
-        answers = {"check": checked, "predictions": predictions, "plans": plans}
-        return out.finish({}, {}, fit=usual, laws=fits, **answers)
+    # 2. Fit the laws to the ladder, test them on the larger run, and use them.
+    return analyse(points[:count], config, *points[count:])
 
 
-def check(config: Config) -> tuple[list[tuple[float, float]], float | None]:
-    """Refuse flags that cannot work. Returns --predict's (N, D) pairs, and --budget."""
-    multiples = [width > 0 and width % 8 == 0 for width in config.widths]
-    require(multiples and all(multiples), "--widths needs multiples of 8")
-    flags.check(config, may_be_zero={"check_factor", "drop_highest", "bootstrap"})
-    require(not (config.table and config.data), "choose one of --table and --data")
-    require(config.tokens, "--tokens needs at least one count")
-    require(config.eval_size, "--eval-size cannot be 0")
-    require(not 0 < config.check_factor < 1.5, "--check-factor must be 0, or at least 1.5")
-    require(len(config.predict) % 2 == 0, "--predict takes pairs: N, then D")
+def analyse(runs: list[Row], config: Config, larger: Row | None = None) -> Row:
+    count = len(runs)
+    common.require(config.drop_highest < count, f"--drop-highest leaves none of the {count} runs")
+    runs = sorted(runs, key=lambda run: run["loss"])[: count - config.drop_highest]
+    fits = fit_all(runs, config)
 
-    counts = [tables.parse_flag("--predict", text) for text in config.predict]
-    wanted = list(zip(counts[::2], counts[1::2], strict=True))
-    budget = tables.parse_flag("--budget", config.budget) if config.budget else None
-    return wanted, budget
+    checked: Row = {}
+    if larger:
+        predicted = predict(larger["params"], larger["tokens"], runs, fits)
+        for name in fits:
+            if name in predicted:
+                common.say(f"  {name} was off by {predicted[name] / larger['loss'] - 1:+.1%}")
+        checked = larger | {"predicted": predicted}
+
+    counts = [count_of(text) for text in config.predict]
+    wanted = zip(counts[::2], counts[1::2], strict=True)
+    predictions = [predict(N, D, runs, fits) for N, D in wanted]
+    plans = plan(count_of(config.budget), runs, fits) if config.budget else {}
+    answers = {"check": checked, "predictions": predictions, "plans": plans}
+    return {"runs": runs, "laws": fits} | answers
 
 
-# ---- The sweep ---------------------------------------------------------------------------------
+def count_of(text: str) -> float:
+    """A count as it is typed: 2e10, 100k or 1.3B."""
+    suffixes = {"k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+    return float(text[:-1]) * suffixes[text[-1]] if text[-1] in suffixes else float(text)
 
-Job = tuple[int, float]  # a run to train: its model's width, and its tokens
+
+# ---- The sweep ----------------------------------------------------------------------------------
+
+Rung = tuple[int, float]  # a run to train: its model's width, and its tokens
+PATIENCE = timedelta(days=7)  # a rank may have to wait for the whole of another's run
 
 
-class Sweep:
-    """The ladder of runs, and the larger one that checks the fit. Each run is one rank's work."""
+def plan_sweep(config: Config) -> tuple[list[Rung], list[Rung]]:
+    """The ladder of runs, and the larger run that checks the fit, if there is one."""
+    # Every width on every amount of text, cheapest first. N goes as the square of the width.
+    rungs = set(product(config.widths, map(count_of, config.tokens)))
+    ladder = sorted(rungs, key=lambda rung: (rung[0] ** 2 * rung[1], rung))
+    if not config.check_factor:
+        return ladder, []
 
-    def __init__(self, config: Config, device: torch.device, out: Run) -> None:
-        self.config = config
-        self.device = device
-        self.out = out
+    # The larger run grows about equally in N and D, so its width grows by the fourth root, to a
+    # multiple of 8. Its tokens make up the rest.
+    width, tokens = ladder[-1]
+    wider = 8 * math.ceil(width * config.check_factor**0.25 / 8)
+    return ladder, [(wider, tokens * config.check_factor * (width / wider) ** 2)]
 
-        # Every width on every amount of text, cheapest first. N goes as the square of the width.
-        amounts = [tables.parse_flag("--tokens", text) for text in config.tokens]
-        jobs = set(product(config.widths, amounts))
-        self.ladder = sorted(jobs, key=lambda job: (job[0] ** 2 * job[1], job))
 
-        # The larger run grows about equally in N and D, so its width grows by the fourth root,
-        # to a multiple of 8. Its tokens make up the rest. With --check-factor 0, both are 0.
-        width, tokens = self.ladder[-1]
-        wider = 8 * math.ceil(width * config.check_factor**0.25 / 8)
-        longer = tokens * config.check_factor * (width / wider) ** 2 if wider else 0
-        self.larger = (wider, longer)
+def sweep(
+    rungs: list[Rung], ids: np.ndarray, tokenizer: Tokenizer, config: Config, run: Run
+) -> list[Row]:
+    """Train a model for each rung. A step of `run` is one of them, and each is one rank's work."""
+    text, test = split_text(ids, max(tokens for _, tokens in rungs), config)
 
-        name = config.tokenizer
-        self.tokenizer = pretrained.load_tokenizer(name) if name else byte_tokenizer()
-        self.text, self.test = split.read_tokens(config, self.tokenizer)  # (sequences, T + 1)
-        batches = len(self.text) // config.batch_size
-        have = batches * config.batch_size * config.max_length
-        need = max(tokens, longer)
-        advice = f"the text has {have:,}: use more text, or lower --tokens or --eval-size"
-        require(have >= need, f"a run needs {need:,.0f} tokens, and {advice}")
+    def train_mine(mine: Sequence[Rung]) -> list[tuple[Row, Transformer | None]]:
+        [(width, tokens)] = mine
+        model = make_model(tokenizer.vocab_size, width, config.layers, config.seed)
+        point = train_one(run.place(model, alone=True), tokens, text, test, config)
+        is_last = (width, tokens) == rungs[-1]  # only that model is kept
+        return [(point, model.cpu() if is_last else None)]
 
-    def model(self, width: int) -> Transformer:
-        model = make_model(self.tokenizer.vocab_size, width, self.config.layers, self.config.seed)
-        return devices.place(model, None, self.config).to(self.device)
+    finished: list = []
+    for step in run.steps(len(rungs), evaluate=lambda: {}, show=["params", "tokens", "loss"]):
+        if not finished:  # the ranks train the next few side by side
+            finished = common.divide(train_mine, rungs[step - 1 :][: common.world_size()])
+        point, model = finished.pop(0)
+        run.log(point)
+        if model:
+            run.save_model(model, tokenizer)
+    return run.history
 
-    def size_of(self, width: int, tokens: float) -> tuple[int, int]:
-        """A job's N and D, without training it. A run ends on a whole batch."""
-        batch_tokens = self.config.batch_size * self.config.max_length
-        return count_params(self.model(width)), batch_tokens * math.ceil(tokens / batch_tokens)
 
-    def run(self, jobs: list[Job]) -> list[Row]:
-        """Train the jobs that the log does not hold yet, in rounds of one job per rank."""
-        ranks = common.world_size()
-        work = partial(self.train_mine, keep=jobs[-1])
-        starts = range(len(self.out.history), len(jobs), ranks)
-        for start in messages.progress(starts, "sweep", leave=True):
-            for point in common.share_out(work, jobs[start : start + ranks]):
-                self.out.log({"step": len(self.out.history) + 1} | point)
-                say("N {params:>11,}   D {tokens:>13,}   loss {loss:.4f}".format(**point))
-            self.out.save()
-            if common.rank() == 0:
-                tables.write_table(self.out.history, self.out.path / "runs.csv")
-        return self.out.history[: len(jobs)]
+def split_text(ids: np.ndarray, need: float, config: Config) -> tuple[Tensor, Tensor]:
+    """Shuffled sequences (n, T + 1): `need` tokens to train on, and those to test on."""
+    width = config.max_length + 1
+    sequences = ids[: len(ids) // width * width].reshape(-1, width)
+    order = np.random.default_rng(0).permutation(len(sequences))  # one test set for every seed
+    test = order[: config.eval_size]
+    train = np.random.default_rng(config.seed).permutation(order[config.eval_size :])
 
-    def train_mine(self, jobs: Sequence[Job], keep: Job) -> list[Row]:
-        """This rank's job of a round. Only the model of the job `keep` is saved."""
-        [(width, tokens)] = jobs
-        model = self.model(width)
-        point = train_one(model, tokens, self.text, self.test, self.config)
-        if (width, tokens) == keep:
-            results.write_model(self.out.path, model, self.tokenizer, base="", extra={})
-        return [point]
+    batch_tokens = config.batch_size * config.max_length
+    have = len(train) // config.batch_size * batch_tokens
+    advice = f"the text has {have:,}: use more text, or lower --tokens or --eval-size"
+    common.require(have >= need, f"a run needs {need:,.0f} tokens, and {advice}")
+    train = train[: math.ceil(need / batch_tokens) * config.batch_size]
+    text, held_out = (torch.from_numpy(sequences[rows].astype(np.int32)) for rows in (train, test))
+    return text, held_out
 
 
 def make_model(vocab_size: int, width: int, layers: int, seed: int) -> Transformer:
@@ -391,7 +352,7 @@ def held_out_loss(model: Transformer, test: Tensor, size: int) -> float:
     return sum(sums) / len(test)
 
 
-# ---- Secs. 4 to 6: the paper's other laws, for your own use. `train` calls none of them --------
+# ---- Secs. 4 to 6: the paper's other laws, for your own use. The sweep calls none of them ------
 
 # Here a batch is counted in tokens, and the paper's E is the tokens read, not Chinchilla's floor.
 
@@ -477,8 +438,26 @@ def fit_all(runs: list[Row], config: Config) -> Row:
         # A law of one variable holds only where the others are not the limit (Sec. 1.2).
         chosen = frontier(runs, law.inputs[0]) if len(law.inputs) == 1 else runs
         fits[name] = fit(law, chosen, config.bootstrap, config.seed)
-        tables.say_fit(name, fits[name], law.paper)
+        say_fit(name, fits[name], law.paper)
     return fits
+
+
+def say_fit(name: str, found: Row, published: Row) -> None:
+    """Print a law's fitted constants beside the published ones, or why there are none."""
+    if found["problem"]:
+        common.say(f"\n{name} is not fitted: {found['problem']}")
+        return
+    common.say(f"\n{name} on {found['runs']} runs, with a mean error of {found['error']:.2%}")
+    intervals = found.get("intervals", {})
+    for key, value in found["constants"].items():
+        interval = span(intervals.get(key))
+        common.say(f"  {key:<6}{value:<11.4g}published {published[key]:<10.3g}{interval}")
+
+
+def span(interval: Sequence[float] | None) -> str:
+    if not interval:
+        return "no interval"
+    return f"95%: {interval[0]:.4g} to {interval[1]:.4g}"
 
 
 def frontier(runs: Sequence[Row], column: str) -> list[Row]:
@@ -602,7 +581,7 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
     point: Row = {"params": N, "tokens": D, "flops": C}
     reach = {key: point[key] / max(run[key] for run in runs) for key in point}
     multiples = ", ".join(f"{value:.3g} x the {key}" for key, value in reach.items())
-    say(f"\nN = {N:.3g}, D = {D:.3g}. Compared with the largest fitted run: {multiples}")
+    common.say(f"\nN = {N:.3g}, D = {D:.3g}. Compared with the largest fitted run: {multiples}")
 
     # A fit is sound if it had no problem. The others predict nothing.
     sound = {name: found["constants"] for name, found in fits.items() if not found["problem"]}
@@ -612,7 +591,7 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
             point[name] = law(N, D, **sound[name])
             resampled = [law(N, D, *constants) for constants in fits[name].get("resampled", [])]
             interval = np.percentile(resampled, [2.5, 97.5]).tolist() if resampled else None
-            say(f"  {name} predicts a loss of {point[name]:.4f}  ({tables.span(interval)})")
+            common.say(f"  {name} predicts a loss of {point[name]:.4f}  ({span(interval)})")
 
     # Our best guess is Chinchilla's, or failing that Kaplan's L(N, D), or failing that L(C).
     if "Chinchilla" in sound:
@@ -622,10 +601,10 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
     elif "L(C)" in sound:
         point["L(C)"] = loss_of_c(C, **sound["L(C)"])
         point["loss"] = point["L(C)"]
-        say(f"  L(C) predicts {point['loss']:.4f}, but only if N and D grow as in the fitted runs")
+        common.say(f"  L(C) predicts {point['loss']:.4f}, if N and D grow as in the fitted runs")
     if "L(N,D)" in sound:
         point["overfitting"] = overfitting(N, D, **sound["L(N,D)"])
-        say(f"  By Eq. 4.3, L(N,D) is {point['overfitting']:.1%} above L(N, unlimited data)")
+        common.say(f"  By Eq. 4.3, L(N,D) is {point['overfitting']:.1%} above L(N, unlimited data)")
     return point | {"reach": reach}
 
 
@@ -633,26 +612,104 @@ def plan(C: float, runs: list[Row], fits: Row) -> Row:
     """Sec. 6: how to spend C FLOPs, by the paper's constants and by ours."""
     plans = {"paper": papers_plan(C)}
     figures = ", ".join(f"{key} {value:.3g}" for key, value in plans["paper"].items())
-    say(f"\nFor {C:.3g} FLOPs, Eq. 1.7 with the paper's own constants gives {figures}")
+    common.say(f"\nFor {C:.3g} FLOPs, Eq. 1.7 with the paper's own constants gives {figures}")
     for name in ["L(N,D)", "Chinchilla"]:
         if not fits[name]["problem"]:
-            say(f"\nThe best split under our fit of {name}:")
+            common.say(f"\nThe best split under our fit of {name}:")
             N, D = best_split(C, fits[name]["constants"])
             plans[name] = predict(N, D, runs, fits)
     return plans
 
 
+# ---- The demo -----------------------------------------------------------------------------------
+
+
+def python_source(tokenizer: Tokenizer) -> np.ndarray:
+    """The source of Python's standard library is text that every machine has."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    end = tokenizer.stop_ids[-1:]
+    return np.concatenate([tokenizer.encode(file.read_text("utf-8")) + end for file in files])
+
+
+def demo(config: Config) -> Row:
+    """The demo, in memory."""
+    tokenizer = Tokenizer()
+    return scaling(python_source(tokenizer), tokenizer, config, Run())
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
+
+
+def train(config: Config) -> Row:
+    """Sweep or read the runs, fit the laws, and predict. Returns a summary."""
+    from plumbing import Job
+    from plumbing.data import tables
+
+    with Job("scaling", config, PATIENCE) as job:
+        # Users type counts in more ways than `count_of` knows.
+        counts: Row = {}
+        for key in "tokens", "predict":
+            typed = getattr(config, key)
+            counts[key] = tuple(str(tables.parse_flag(f"--{key}", text)) for text in typed)
+        counts["budget"] = config.budget and str(tables.parse_flag("--budget", config.budget))
+        config = replace(job.run.configure(config, {}, nn.Module()), **counts)
+
+        if config.table:
+            columns = {key: getattr(config, f"{key}_column") for key in tables.COLUMNS}
+            found = analyse(tables.read_table(config.table, columns), config)
+        else:
+            found = sweep_with_files(config, job)
+
+        fits = found["laws"]
+        plot(found.pop("runs"), fits, found["check"], job.plot_file)
+        for law in fits.values():
+            law.pop("resampled", None)  # too long for a summary, which has the intervals
+
+        # The summary has every fit under "laws", and Chinchilla's again under "fit".
+        usual = fits["Chinchilla"].get("constants", {}) | {"problem": fits["Chinchilla"]["problem"]}
+        return job.finish([], fit=usual, **found)
+
+
+def sweep_with_files(config: Config, job: Any) -> Row:
+    from plumbing import pretrained
+    from plumbing.data import tables, text
+    from plumbing.models.tokenizer import byte_tokenizer
+
+    [table] = job.run.reserve("runs.csv")
+    name = config.tokenizer
+    tokenizer = pretrained.load_tokenizer(name) if name else byte_tokenizer()
+    if config.data:
+        ids = text.read_ids(config.data, tokenizer, after=tokenizer.stop_ids[-1:])
+    else:
+        ids = python_source(tokenizer)
+
+    try:
+        return scaling(ids, tokenizer, config, job.run)
+    finally:  # a sweep that was stopped leaves the table of its finished runs too
+        if job.run.history and common.rank() == 0:
+            tables.write_table(job.run.history, table)
+
+
 def plot(runs: list[Row], fits: Row, checked: Row, path: Path) -> None:
     """Fig. 1: every run, the frontier that each line was fitted to, and the larger run."""
+    from plumbing.runs import plots
+
     panels = []
     for name in ["L(C)", "L(D)", "L(N)"]:
         [column] = LAWS[name].inputs
         line = None
         if not fits[name]["problem"]:
             line = partial(LAWS[name].function, **fits[name]["constants"])
-        panels.append(charts.LawPanel(name, column, frontier(runs, column), line))
-    charts.power_laws(runs, panels, checked, path)
+        panels.append(plots.LawPanel(name, column, frontier(runs, column), line))
+    plots.power_laws(runs, panels, checked, path)
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

@@ -9,14 +9,14 @@ own prefixes. The rest is DPO: `diff dpo.py tdpo.py` shows what the paper adds.
 
     Eq. 10        the sequential KL                     sequential_kl, logratio_and_kl
     Eqs. 7-18     the derivation, TDPO1 and TDPO2       tdpo_loss           --variant, --alpha
-    Algorithm 1   the loop, which is DPO's              train, backward
+    Algorithm 1   the loop, which is DPO's              tdpo, backward
     DPO's Eq. 4   the best policy, in the demo          best_reward
 
 The losses, their signs and the KL's direction agree with the authors' code. The equation numbers
 are not checked against the paper's text: Eq. 7 is from that code's repository, Eqs. 10-18 are from
 a secondary account, and Eqs. 8, 9 and Algorithm 1 are unconfirmed.
 
-Where we differ from the paper: Adam replaces RMSprop, and the gradient's norm is clipped to 1.
+Where we differ from the paper: AdamW replaces RMSprop, and the gradient's norm is clipped to 1.
 
 The first loss is ln 2. TDPO2 keeps both replies' sequential KL below DPO's. TDPO1 need not: it is
 rewarded for raising the chosen reply's. As in DPO, both replies' log-probabilities often fall.
@@ -25,75 +25,60 @@ Shapes: B pairs, T tokens per reply, N tokens in all, D width, V vocabulary.
 """
 
 import math
-import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import pairwise, product
-from pathlib import Path
 from random import Random
+from statistics import pstdev
 from typing import Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 import common
-from common import Ids, Row, Transformer
-from plumbing import files, flags, pretrained
-from plumbing.command_line import launch
-from plumbing.data import split
-from plumbing.messages import progress, require, say_samples
-from plumbing.models import devices, sharding
-from plumbing.models.tokenizer import Tokenizer, letter_tokenizer
-from plumbing.runs.run import Run
+from common import Duration, Files, Free, Ids, Positive, Rate, Row, Run, Tokenizer, Transformer
 
 
-@dataclass
-class Config:
+@dataclass(kw_only=True)
+class Config(common.AdapterFlags):
     """Train a language model with TDPO. Flags left at None are chosen to suit the model."""
 
-    model: str | None = None  # hub id or folder; None runs the demo
-    data: str | None = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]]: chosen and rejected
-    eval_data: str | None = None  # None holds out a tenth of --data's prompts
-
-    beta: float | None = None  # how tightly the policy is held to the reference (paper: 0.1)
+    beta: Positive[float] | None = None  # how tightly the reference holds the policy (paper: 0.1)
     variant: Literal[1, 2] = 2  # TDPO1 or TDPO2
     alpha: float = 0.5  # TDPO2's weight on the KL term, times beta (paper: 0.5); 0 is DPO
     sft_steps: int = 0  # steps of SFT on the chosen replies; that model is the reference
-    sft_learning_rate: float = 2e-5  # the learning rate of --sft-steps
+    sft_learning_rate: Rate = 2e-5  # the learning rate of --sft-steps
 
-    max_steps: int | None = None  # 0 only evaluates; on a GPU the default is one epoch
-    learning_rate: float | None = None  # the peak, reached after the warm-up (paper: 5e-6)
+    max_steps: Free[int] | None = None  # 0 only evaluates; on a GPU the default is one epoch
+    num_train_epochs: Free[Duration[float]] | None = None  # in place of --max-steps
+    learning_rate: Rate | None = None  # the peak, reached after the warm-up (paper: 5e-6)
     warmup_steps: int | None = None  # steps over which the learning rate rises (paper: 150)
-    batch_size: int | None = None  # pairs per step, over all ranks (paper: 64)
-    micro_batch_size: int | None = None  # pairs in one forward pass
-    max_length: int | None = None  # most tokens in a prompt plus a reply; the rest is cut
-    eval_size: int | None = None  # most held-out pairs to evaluate; 0 skips evaluation
-    eval_steps: int | None = None  # also evaluate every so many steps; 0 does not
-    sample_length: int = 32  # most tokens per sample, when evaluation measures entropy
-    save_steps: int = 200  # save a checkpoint every so many steps, and at the end
-
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the run in --output-dir
-    seed: int = 0  # decides the order of the pairs, the samples, and the demo's model
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    dtype: Literal["float32", "bfloat16"] | None = None  # of matrix products; weights stay fp32
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
-    fsdp: bool = False  # shard both models and the optimizer over the ranks, by FSDP2
-
-    reference: str | None = None  # hub id or folder; None is a frozen copy of --model
-    num_train_epochs: float | None = None  # in place of --max-steps
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"  # after the warm-up
-    weight_decay: float = 0.0  # AdamW's weight decay, on all trained weights
-    chat_template_kwargs: str | None = None  # JSON, such as '{"enable_thinking": false}'
+    weight_decay: float = 0.0  # AdamW's weight decay, on the matrices
+    batch_size: Positive[int] | None = None  # pairs per step, over all ranks (paper: 64)
+    micro_batch_size: Free[Positive[int]] | None = None  # pairs in one forward pass
+    eval_steps: int | None = None  # also evaluate every so many steps; 0 does not
+    sample_length: Positive[int] = 32  # most tokens per sample, when evaluation measures entropy
+
+    # Only `train` reads these: they say how files become pairs and a reference.
+    reference: common.Source = None  # hub id or folder; None is a frozen copy of --model
+    chosen_column: Files[str] | None = None  # the better reply's column, if its name is unusual
+    rejected_column: Files[str] | None = None  # the worse reply's column
+    max_length: Files[int] | None = None  # most tokens in a prompt plus a reply; the rest is cut
+    save_steps: int = 200  # save every so many steps, and every ten minutes
+
+    def check(self) -> None:
+        common.require(bool(self.model) == bool(self.data), "--model and --data go together")
+        common.require(not (self.reference and self.sft_steps), "choose --reference or --sft-steps")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "beta": (0.5, 0.1, 0.1),
     "max_steps": (400, 15, None),
+    "num_train_epochs": (None, None, 1),
     "learning_rate": (1e-3, 1e-5, 5e-6),
     "warmup_steps": (0, 0, 150),
     "batch_size": (256, 8, 64),
@@ -101,8 +86,8 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "max_length": (512, 512, 1024),
     "eval_size": (1000, 64, 1000),
     "eval_steps": (40, 0, 0),
-    "dtype": ("float32", "float32", "bfloat16"),
 }
+ADAPTER_DEFAULTS = {"learning_rate": (2e-3, 1e-4, 5e-5)}  # with --lora-r
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
@@ -175,80 +160,42 @@ class Pair(NamedTuple):
     row: int = 0  # its place in its file
 
 
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
-    check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+def tdpo(
+    policy: Transformer,  # it is trained in place, wherever it requires grad
+    tokenizer: Tokenizer,
+    pairs: Sequence[Pair],
+    held_out: Sequence[Pair],
+    config: Config,
+    run: Run,
+    reference: Transformer | None = None,
+    measure: Callable[[Transformer, Transformer], Row] | None = None,  # more held-out figures
+) -> None:
+    config = run.configure(config, DEFAULTS, policy)
+    steps = config.max_steps
+    if steps is None:
+        steps = math.ceil(config.num_train_epochs * len(pairs) / config.batch_size)
 
-    with Run(config, "tdpo") as run:  # the output folder: log, checkpoints and results
-        if config.model is None:
-            run.prepare(make_toy, config.seed)
-            config = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.jsonl")
-        policy, tokenizer = pretrained.load(config.model, ready=model, lazy=True)
-        config = flags.fill_defaults(config, DEFAULTS, policy, device)
-        pairs, held_out = split.read_pairs(config, tokenizer, Pair, run)
-        config = flags.count_steps(config, len(pairs))
+    run.place(policy)
+    if config.sft_steps:
+        with run.stage("sft") as stage:
+            fine_tune(policy, pairs, config, stage)
 
-        if config.fsdp:
-            sharding.shard(policy, device)
-        policy = devices.place(policy, device, config)
-        if config.sft_steps and not run.has_checkpoint:
-            fine_tune(run, policy, pairs, config)
-        reference = make_reference(policy, tokenizer, config)
-        optimizer = make_optimizer(policy, config.learning_rate, config.weight_decay)
+    # pi_ref is a frozen copy of the policy as it starts, unless another is given.
+    reference = run.place(reference or common.copy_of(policy)).requires_grad_(False)
+    optimizer = common.make_optimizer(policy, config.weight_decay)
+    run.track(policy=policy, optimizer=optimizer, reference=reference)
 
-        # --resume can load the reference again, unless it was fine-tuned or came from `model`.
-        reference_to_save = reference if config.sft_steps or model else None
-        run.track(  # what a checkpoint holds, and --resume restores
-            config,
-            policy=policy,
-            optimizer=optimizer,
-            reference=reference_to_save,
-        )
-        if not run.resumed:
-            run.before = evaluate(policy, reference, tokenizer, held_out, config)
+    def test() -> Row:
+        figures = evaluate(policy, reference, tokenizer, held_out[: config.eval_size], config, run)
+        if figures and measure:
+            figures |= measure(policy, reference)
+        return figures
 
-        for step in run.steps(config.max_steps, show=["loss", "rewards/margins"]):
-            batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-            if config.fsdp:
-                batch = common.in_equal_shares(batch)
-            metrics = backward(policy, reference, batch, config)
-
-            learning_rate = config.learning_rate * schedule(step, config)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            grad_norm = optimizer_step(optimizer)
-
-            run.report(metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate})
-            if run.evaluation_is_due():
-                figures = evaluate(policy, reference, tokenizer, held_out, config, step)
-                run.report_evaluation(figures)
-
-        after = run.before
-        if run.history:
-            after = evaluate(policy, reference, tokenizer, held_out, config, len(run.history))
-        run.save_model(policy, tokenizer)
-        run.plot(CURVES)
-        return run.finish(run.before, after)
-
-
-def check(config: Config) -> None:
-    flags.check(config, may_be_zero={"sft_steps", "alpha"})
-    require((config.model is None) == (config.data is None), "--model and --data go together")
-    require(not (config.reference and config.sft_steps), "choose --reference or --sft-steps")
-
-
-def make_reference(policy: Transformer, tokenizer: Tokenizer, config: Config) -> Transformer:
-    """pi_ref is a frozen copy of the policy as it starts, unless --reference names another."""
-    if config.reference:
-        reference, theirs = pretrained.load(config.reference, lazy=True)
-        require(theirs.bytes == tokenizer.bytes, "--reference and --model differ in tokenizer")
-        if config.fsdp:
-            sharding.shard(reference, policy.device)
-    else:
-        reference = sharding.copy_of(policy)
-    return devices.place(reference.requires_grad_(False), policy.device, config)
+    for step in run.steps(steps, test, show=["loss", "rewards/margins"]):
+        batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+        run.log(backward(policy, reference, batch, config))
+        fraction = common.schedule(step, steps, config.warmup_steps, config.lr_scheduler_type)
+        run.log(common.take_step(optimizer, fraction * config.learning_rate))
 
 
 # ---- One step ----------------------------------------------------------------------------------
@@ -262,16 +209,14 @@ def backward(
 ) -> Row:
     """Give the policy this rank's part of the batch's gradient. Returns the batch's metrics."""
     parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
-        # The KL needs the reference's whole distribution, too large to keep between epochs.
-        logratio, kl, logps = score(policy, reference, micro)  # each (2, B)
-        loss, metrics = pair_loss(logratio, kl, logps, config)
+    for micro, share in common.micro_batches(batch, config.micro_batch_size):
+        # The KL needs the reference's whole distribution, which is too large to keep for later.
+        loss, metrics = pair_loss(score(policy, reference, micro), config)
 
         # Weighted by their shares, the micro-batches' means add up to the whole batch's mean.
-        share = len(micro) / len(batch)
         (share * loss).backward()
-        parts.append({key: share * value for key, value in metrics.items()})
-    return common.add_up(parts)
+        parts.append((share, metrics))
+    return common.mean_of(parts)
 
 
 def both_sides(pairs: Sequence[Pair]) -> tuple[list[Ids], list[Ids]]:
@@ -282,61 +227,11 @@ def both_sides(pairs: Sequence[Pair]) -> tuple[list[Ids], list[Ids]]:
     return prompts + prompts, chosen + rejected
 
 
-def pair_loss(logratio: Tensor, kl: Tensor, logps: Tensor, config: Config) -> tuple[Tensor, Row]:
-    """The loss, and all that is logged. Each input is (2, B): the chosen, and the rejected."""
-    chosen, rejected = logratio
-    chosen_kl, rejected_kl = kl
-    loss, metrics = tdpo_loss(
-        chosen,
-        rejected,
-        chosen_kl,
-        rejected_kl,
-        beta=config.beta,
-        alpha=config.alpha,
-        variant=config.variant,
-    )
-    metrics["logps/chosen"], metrics["logps/rejected"] = logps.detach().mean(1)
-    metrics["sequential_kl/chosen"], metrics["sequential_kl/rejected"] = kl.detach().mean(1)
-    return loss, {"loss": loss.detach()} | metrics
-
-
-def schedule(step: int, config: Config) -> float:
-    """The learning rate as a fraction of its peak: a warm-up, and then any decay."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (config.max_steps - config.warmup_steps)
-    shapes = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return shapes[config.lr_scheduler_type]
-
-
-def make_optimizer(
-    model: nn.Module, learning_rate: float, weight_decay: float = 0
-) -> torch.optim.Optimizer:
-    weights = [p for p in model.parameters() if p.requires_grad]
-    return torch.optim.AdamW(
-        weights, learning_rate, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True
-    )
-
-
-def optimizer_step(optimizer: torch.optim.Optimizer) -> float:
-    """Add up the ranks' gradients, clip their norm to 1, and step. Returns that norm."""
-    weights = optimizer.param_groups[0]["params"]
-    if dist.is_initialized():
-        for bucket in common.gradient_buckets(weights):
-            dist.all_reduce(bucket)
-
-    norm = nn.utils.clip_grad_norm_(weights, 1.0).item()
-    require(math.isfinite(norm), "the loss is not finite: try a lower --learning-rate")
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
-
-
-# ---- Each reply's log-ratio and sequential KL, for the loss and for evaluation -----------------
-
-
 def score(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
-    """`logratio_and_kl` for the chosen and for the rejected replies, (3, 2, B)."""
+    """The log-ratio, sequential KL and log pi of the chosen and of the rejected replies, (3, 2, B).
+
+    Training and evaluation both go through this and `pair_loss`, so a change here reaches both.
+    """
     prompts, replies = both_sides(pairs)
     targets = common.pad(replies, -1).to(policy.device)  # (2B, T)
     tails = [ids[:-1] for ids in replies]  # each token is predicted from the state before it
@@ -371,54 +266,61 @@ def logratio_and_kl(
     chunks = [x[mask].split(chunk_size) for x in (states, ref_states, targets)]
     by_token = []
     for own, ref, ids in zip(*chunks, strict=True):
-        # The KL now has a gradient, so backward computes each chunk's logits again.
-        by_token.append(checkpoint(per_token, own, ref, ids, use_reentrant=False))
+        # The KL has a gradient, so backward computes each chunk's logits again.
+        by_token.append(common.recomputed(per_token, own, ref, ids))
 
     by_reply = torch.cat(by_token).split(mask.sum(1).tolist())
     sums = torch.stack([reply.sum(0) for reply in by_reply])  # (B, 3)
     return sums[:, 0], sums[:, 1], sums[:, 2]
 
 
+def pair_loss(scores: Tensor, config: Config) -> tuple[Tensor, Row]:
+    """The loss, and all that is logged."""
+    logratio, kl, logps = scores  # each (2, B): the chosen, and the rejected
+    chosen, rejected = logratio
+    chosen_kl, rejected_kl = kl
+    loss, metrics = tdpo_loss(
+        chosen,
+        rejected,
+        chosen_kl,
+        rejected_kl,
+        beta=config.beta,
+        alpha=config.alpha,
+        variant=config.variant,
+    )
+    metrics["logps/chosen"], metrics["logps/rejected"] = logps.detach().mean(1)
+    metrics["sequential_kl/chosen"], metrics["sequential_kl/rejected"] = kl.detach().mean(1)
+    return loss, {"loss": loss.detach()} | metrics
+
+
 # ---- With --sft-steps: a reference that knows the data -----------------------------------------
 
 
-def fine_tune(run: Run, model: Transformer, pairs: Sequence[Pair], config: Config) -> None:
+def fine_tune(model: Transformer, pairs: Sequence[Pair], config: Config, run: Run) -> None:
     """DPO assumes that pi_ref could have written the pairs, so fit it to the chosen replies."""
-    optimizer = make_optimizer(model, config.sft_learning_rate)
-    with run.stage("sft") as stage:
-        stage.track(config, policy=model, optimizer=optimizer)
-        for step in stage.steps(config.sft_steps, show=["loss"]):
-            batch = common.batch_at(pairs, step, config.batch_size, config.seed)
-            if config.fsdp:
-                batch = common.in_equal_shares(batch)
-            metrics = sft_backward(model, batch, config)
-            stage.report(metrics | {"grad_norm": optimizer_step(optimizer)})
-        stage.finish({}, {})
+    optimizer = common.make_optimizer(model)
+    run.track(policy=model, optimizer=optimizer)
+    for step in run.steps(config.sft_steps, evaluate=lambda: {}, show=["loss"]):
+        batch = common.batch_at(pairs, step, config.batch_size, config.seed)
+        run.log(sft_backward(model, batch, config))
+        run.log(common.take_step(optimizer, config.sft_learning_rate))
 
 
 def sft_backward(model: Transformer, batch: list[Pair], config: Config) -> Row:
     """The gradient of -log pi, as a mean over the tokens of the batch's chosen replies."""
-    tokens = sum(len(pair.chosen) for pair in batch)
+    size = config.micro_batch_size
     parts = []
-    for micro in common.my_chunks(batch, config.micro_batch_size):
+    for micro, share in common.micro_batches(batch, size, weight=lambda pair: len(pair.chosen)):
         prompts = [pair.prompt for pair in micro]
         chosen = [pair.chosen for pair in micro]
-        logps, _ = common.completion_logps(model, prompts, chosen)
-        loss = -logps.sum() / tokens
-        loss.backward()
-        parts.append({"loss": loss.detach()})
-    return common.add_up(parts)
+        logps, mask = common.completion_logps(model, prompts, chosen)
+        loss = -logps.sum() / mask.sum()
+        (share * loss).backward()
+        parts.append((share, {"loss": loss.detach()}))
+    return common.mean_of(parts)
 
 
 # ---- Evaluation --------------------------------------------------------------------------------
-
-CURVES: list = [  # each plot's x and y keys; the last is reward against KL, as in DPO's Fig. 2
-    ("step", ["loss", "eval_loss"]),
-    ("step", ["rewards/chosen", "rewards/rejected"]),
-    ("step", ["sequential_kl/chosen", "sequential_kl/rejected"]),  # Fig. 3
-    ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
-    ("eval_exact/kl", ["eval_exact/reward", "eval_exact/best_reward_at_kl"]),
-]
 
 
 @torch.no_grad()
@@ -426,52 +328,50 @@ def evaluate(
     policy: Transformer,
     reference: Transformer,
     tokenizer: Tokenizer,
-    pairs: list[Pair],
+    pairs: Sequence[Pair],
     config: Config,
-    step: int = 0,
+    run: Run,
 ) -> Row:
     """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
     if not pairs:
         return {}
-    policy = sharding.whole(policy)  # with --fsdp, a copy that this rank can run by itself
-    reference = sharding.whole(reference)
 
-    micro_batches = common.my_chunks(pairs, config.micro_batch_size)
-    mine = [score(policy, reference, micro).cpu() for micro in progress(micro_batches, "scoring")]
-    logratio, kl, logps = torch.cat(common.gather(mine), dim=2)  # each (2, pairs)
-    _, metrics = pair_loss(logratio, kl, logps, config)
+    def work(micro: Sequence[Pair]) -> list[Tensor]:
+        return list(score(policy, reference, micro).cpu().split(1, dim=2))
 
-    wins = ((logratio[0] - logratio[1]).sign() + 1) / 2  # each pair's part in rewards/accuracies
-    metrics["rewards/accuracies_stderr"] = wins.std(correction=0) / math.sqrt(len(pairs))
+    by_pair = common.share_out(work, pairs, config.micro_batch_size)  # each (3, 2, 1)
+    _, metrics = pair_loss(torch.cat(by_pair, dim=2), config)
     figures = {key: value.item() for key, value in metrics.items()}
-    figures["entropy"] = sample_entropy(policy, tokenizer, pairs, config, step)
-    if tokenizer.spec == TOY_SPEC:
-        figures |= exact_figures(policy, reference, tokenizer)
+
+    wins = []  # each pair's part in rewards/accuracies
+    for scores in by_pair:
+        _, metrics = pair_loss(scores, config)
+        wins.append(metrics["rewards/accuracies"].item())
+    figures["rewards/accuracies_stderr"] = pstdev(wins) / math.sqrt(len(pairs))
+    figures["entropy"] = sample_entropy(policy, tokenizer, pairs, config, run)
     return figures
 
 
 def sample_entropy(
-    policy: Transformer, tokenizer: Tokenizer, pairs: list[Pair], config: Config, step: int
+    policy: Transformer, tokenizer: Tokenizer, pairs: Sequence[Pair], config: Config, run: Run
 ) -> float:
     """The mean -log pi per token of the policy's own replies: how varied they are."""
     room = policy.config.max_position_embeddings - max(len(pair.prompt) for pair in pairs)
     limit = min(config.sample_length, room)
-    size = 8 * config.micro_batch_size  # with no gradients to keep, more rows fit
-    chunks = common.my_chunks(range(len(pairs)), size)
-    replies = []
-    logps = []
-    for chunk in progress(chunks, "sampling"):
+
+    def sample(chunk: range) -> list[tuple[Ids, float]]:
         prompts = [pairs[i].prompt for i in chunk]
         seeds = [(config.seed, i) for i in chunk]
         sampled = common.generate(policy, prompts, seeds, tokenizer.stop_ids, limit)
         by_token, _ = common.completion_logps(policy, prompts, sampled)  # (chunk, T)
-        replies += sampled
-        logps += by_token.sum(1).tolist()
-    replies = common.gather(replies)
-    logps = common.gather(logps)
+        return list(zip(sampled, by_token.sum(1).tolist(), strict=True))
 
+    size = 8 * config.micro_batch_size  # with no gradients to keep, more rows fit
+    replies, logps = zip(*common.share_out(sample, range(len(pairs)), size), strict=True)
+
+    decode = tokenizer.decode
     shown = zip(pairs[:2], replies, strict=False)
-    say_samples(step, [(tokenizer.decode(p.prompt), tokenizer.decode(ids)) for p, ids in shown])
+    run.show([{"prompt": decode(pair.prompt), "completion": decode(ids)} for pair, ids in shown])
     return -sum(logps) / sum(len(ids) for ids in replies)
 
 
@@ -481,7 +381,7 @@ def sample_entropy(
 # so these R = 1,296 replies are all that the model can say.
 QUESTIONS = "abcd"
 REPLIES = ["".join(letters) for letters in product("abcdef", repeat=4)]
-TOY_SPEC: Row = letter_tokenizer(b"abcdef").spec
+LETTERS = Tokenizer(b"abcdef", can_stop=False)
 
 
 def true_rewards() -> Tensor:
@@ -492,12 +392,12 @@ def true_rewards() -> Tensor:
 
 
 @torch.no_grad()
-def every_logp(model: Transformer, tokenizer: Tokenizer) -> Tensor:
+def every_logp(model: Transformer) -> Tensor:
     """log pi(reply | question), (4, R)."""
-    replies = [tokenizer.encode(reply) for reply in REPLIES]
+    replies = [LETTERS.encode(reply) for reply in REPLIES]
     rows = []
     for question in QUESTIONS:
-        prompts = [tokenizer.encode(question)] * len(replies)
+        prompts = [LETTERS.encode(question)] * len(replies)
         logps, _ = common.completion_logps(model, prompts, replies)
         rows.append(logps.sum(1))
     return torch.stack(rows).cpu().double().log_softmax(1)  # which only removes rounding
@@ -521,10 +421,10 @@ def best_reward(ref_logps: Tensor, rewards: Tensor, kl: float) -> float:
     return expected(best, rewards)
 
 
-def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokenizer) -> Row:
+def exact_figures(policy: Transformer, reference: Transformer) -> Row:
     """Sums over every reply, with no sampling."""
-    logps = every_logp(policy, tokenizer)
-    ref_logps = every_logp(reference, tokenizer)
+    logps = every_logp(policy)
+    ref_logps = every_logp(reference)
     logratio = logps - ref_logps
     rewards = true_rewards()
     kl = expected(logps, logratio)  # KL(pi || pi_ref), the reverse direction
@@ -545,10 +445,9 @@ def exact_figures(policy: Transformer, reference: Transformer, tokenizer: Tokeni
     }
 
 
-def make_toy(folder: Path, seed: int) -> None:
-    """Write a random model as the reference, and Bradley-Terry labels on pairs of its samples."""
+def make_toy(seed: int) -> tuple[Transformer, list[Row], list[Row]]:
+    """A random model as the reference, and Bradley-Terry labels on pairs of its samples."""
     torch.manual_seed(seed)
-    tokenizer = letter_tokenizer(b"abcdef")
     shape = common.ModelConfig(
         vocab_size=6,
         hidden_size=32,
@@ -561,7 +460,7 @@ def make_toy(folder: Path, seed: int) -> None:
     )
     model = Transformer(shape)
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
-    chances = every_logp(model, tokenizer).exp()
+    chances = every_logp(model).exp()
 
     rows = []  # 60,000 pairs to train on, and 1,000 to hold out
     for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
@@ -573,10 +472,69 @@ def make_toy(folder: Path, seed: int) -> None:
             rows.append({"prompt": question, "chosen": REPLIES[winner], "rejected": REPLIES[loser]})
 
     Random(seed).shuffle(rows)
-    pretrained.save(model, tokenizer, folder / "base")
-    files.write_rows(rows[1000:], folder / "toy.jsonl")
-    files.write_rows(rows[:1000], folder / "toy_eval.jsonl")  # the reader holds these pairs out
+    return model, rows[1000:], rows[:1000]
+
+
+def demo(config: Config) -> Run:
+    """The demo, in memory."""
+
+    def pair_of(row: Row) -> Pair:
+        encode = LETTERS.encode
+        return Pair(encode(row["prompt"]), encode(row["chosen"]), encode(row["rejected"]))
+
+    policy, rows, tests = make_toy(config.seed)
+    pairs = [pair_of(row) for row in rows]
+    held_out = [pair_of(row) for row in tests]
+    run = Run()
+    tdpo(policy, LETTERS, pairs, held_out, config, run, measure=exact_figures)
+    return run
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ -----------------------------
+
+CURVES: list = [  # each plot's x and y keys; the last is reward against KL, as in DPO's Fig. 2
+    ("step", ["loss", "eval_loss"]),
+    ("step", ["rewards/chosen", "rewards/rejected"]),
+    ("step", ["sequential_kl/chosen", "sequential_kl/rejected"]),  # Fig. 3
+    ("step", ["eval_sequential_kl/chosen", "eval_sequential_kl/rejected"]),
+    ("eval_exact/kl", ["eval_exact/reward", "eval_exact/best_reward_at_kl"]),
+]
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
+    from plumbing import Job, data
+
+    with Job("tdpo", config) as job:
+        if config.model is None:
+            names = ["base", "toy.jsonl", "toy_eval.jsonl"]
+            base, rows, tests = job.write_toy(make_toy, LETTERS, names)
+            config = replace(config, model=base, data=rows, eval_data=config.eval_data or tests)
+        policy, tokenizer = job.load(config.model, model)
+        uses_lora = config.lora_r or config.adapter
+        defaults = DEFAULTS | ADAPTER_DEFAULTS if uses_lora else DEFAULTS
+        config = job.run.configure(config, defaults, policy)
+        if uses_lora:
+            import lora
+
+            lora.adapt(policy, config)
+        reference = job.load_beside(config.reference, tokenizer) if config.reference else None
+
+        columns = {"chosen": config.chosen_column, "rejected": config.rejected_column}
+        pairs, held_out = job.read(data.Pairs, tokenizer, make=Pair, columns=columns)
+        is_toy = sorted(tokenizer.bytes.values()) == LETTERS.pieces  # also as --model RUN/base
+        measure = exact_figures if is_toy else None
+        tdpo(policy, tokenizer, pairs, held_out, config, job.run, reference, measure)
+        job.run.save_model(policy, tokenizer)
+        return job.finish(CURVES)
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

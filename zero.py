@@ -13,10 +13,10 @@ The update is the same, each rank holds less, and it sends at most 1.5x as much 
     Sec. 5.2, P_os+g    stage 2 also partitions gradients           ZeRO.on_gradient
     Sec. 5.3, P_os+g+p  stage 3 also partitions parameters          Block
 
-A training step is `ZeRO.backward` and then `ZeRO.step`. The loop in `train` is an ordinary one.
+A training step is `ZeRO.backward` and then `ZeRO.step`. The loop in `zero` is an ordinary one.
 
 Where we differ from the paper:
-- The 16-bit type is bf16, which needs no loss scaling.
+- The 16-bit type is bf16, which needs no loss scaling. The gradient's norm is clipped to 1.
 - A rank owns a slice of every layer, not a run of whole layers. The traffic is the same.
 - Of ZeRO-R we have bounded buffers (Sec. 6.2). Partitioned activations (Sec. 6.1) need tensor
   parallelism and are left out, and fragmentation (Sec. 6.3) is left to PyTorch's allocator.
@@ -27,9 +27,12 @@ Shapes: P is a bucket's elements, and N_d the number of ranks.
 import math
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,51 +42,39 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import common
-from common import Ids, Row, Transformer
-from plumbing import flags, messages, pretrained
-from plumbing.command_line import launch
-from plumbing.data import split
-from plumbing.messages import require, say
-from plumbing.models import devices
-from plumbing.models.tokenizer import byte_tokenizer
-from plumbing.models.weights import read_weights
-from plumbing.runs import charts, spawn
-from plumbing.runs.run import Run
+from common import Files, Free, Ids, Positive, Rate, Row, Run, Source, Tokenizer, Transformer
 
 
 @dataclass
-class Config:
+class Config(common.RunFlags):
     """Train a language model with ZeRO. Flags left at None are chosen to suit the model."""
 
-    model: str | None = None  # hub id or folder; None compares the stages on a tiny model
-    data: str | None = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]], with a column "text"
-    eval_data: str | None = None  # None holds out the last tenth of --data
-    from_scratch: bool = False  # pretrain: take only --model's shape and tokenizer
-
+    model: Source = None  # hub id or folder; None compares the stages on a tiny model
+    data: Source = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]], with a column "text"
+    _: KW_ONLY
     stage: Literal[0, 1, 2, 3] | None = None  # 0 is plain data parallelism (paper: 2)
     dtype: Literal["float32", "bfloat16"] | None = None  # of weights and gradients (Sec. 3.1)
 
-    max_steps: int | None = None  # 0 only evaluates
-    learning_rate: float | None = None  # constant after the warm-up
+    max_steps: Free[int] | None = None  # 0 only evaluates
+    learning_rate: Rate | None = None  # constant after the warm-up
     warmup_steps: int = 0  # steps over which the learning rate rises
-    batch_size: int | None = None  # rows per step, over all ranks
-    micro_batch_size: int = 4  # rows in one forward pass
+    batch_size: Positive[int] | None = None  # rows per step, over all ranks
+    micro_batch_size: Free[Positive[int]] = 4  # rows in one forward pass
     max_length: int | None = None  # the text is cut into rows of this many tokens
-    eval_size: int | None = None  # most held-out rows to evaluate; 0 skips evaluation
-    eval_steps: int = 0  # also evaluate every so many steps
-    save_steps: int = 200  # save a checkpoint every so many steps, and at the end
 
-    output_dir: str | None = None  # None makes a new folder under runs/
-    resume: bool = False  # continue the run in --output-dir, on as many ranks
-    seed: int = 0  # decides the order of the rows, and any new weights
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"  # auto is CUDA where there is one
-    gradient_checkpointing: bool = False  # recompute activations: less memory, more time
-    compile: bool = False  # torch.compile
+    # Only `train` reads these: they say how files become a model and rows.
+    eval_data: Source = None  # None holds out a tenth of --data
+    from_scratch: Files[bool] = False  # pretrain: take only --model's shape and tokenizer
+    save_steps: int = 200  # save every so many steps, and every ten minutes
+
+    def check(self) -> None:
+        common.require(bool(self.model) == bool(self.data), "--model and --data go together")
+        common.require(self.max_length != 1, "--max-length 1 leaves no token to predict")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "stage": (2, 2, 2),
-    "dtype": ("bfloat16", "float32", "bfloat16"),
+    "dtype": ("bfloat16", None, None),
     "max_steps": (40, 20, 1000),
     "learning_rate": (3e-3, 5e-5, 2e-5),
     "batch_size": (16, 8, 64),
@@ -363,128 +354,79 @@ class ZeRO:
 # ---- The loop ----------------------------------------------------------------------------------
 
 
-def train(config: Config, model: Transformer | None = None) -> Row:
-    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
-    check(config)
-    device = devices.pick_device(config.device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():  # from torchrun
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    if config.model is None:
-        return compare_stages(config)
+def zero(
+    model: Transformer,  # it is trained in place, wherever it requires grad
+    rows: Sequence[Ids],
+    held_out: Sequence[Ids],
+    config: Config,
+    run: Run,
+    read: Callable[[list], None] | None = None,  # fills weights that are still in their files
+) -> ZeRO:
+    """The model stays sharded, until the result's `unshard` is called."""
+    config = run.configure(config, DEFAULTS, model)
+    mixed = config.dtype == "bfloat16"
+    model.mixed_precision = mixed
+    model.gradient_checkpointing = config.gradient_checkpointing
+    sharded = ZeRO(
+        Loss(model).eval(),
+        partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True),
+        config.stage,
+        model.layers,
+        dtype=torch.bfloat16 if mixed else torch.float32,
+        device=run.device,
+        read=read,
+    )
+    run.track(per_rank=sharded)  # each rank saves its own shard
 
-    with Run(config, "zero") as run:  # the output folder: log, checkpoints and results
-        torch.manual_seed(config.seed)
-        model_was_given = model is not None
-        if model is None:
-            model, tokenizer = pretrained.load(config.model, lazy=True)  # ZeRO will read it
-            if config.from_scratch and common.rank() == 0:  # the others start from its weights
-                model = Transformer(model.config)
-        else:
-            tokenizer = pretrained.load_tokenizer(config.model)
-        config = flags.fill_defaults(config, DEFAULTS, model, device)
-        rows, held_out = split.read_text(config, tokenizer, run)
+    @torch.no_grad()
+    def evaluate() -> Row:
+        tests = held_out[: config.eval_size]
+        return batch_loss(sharded, tests, config.micro_batch_size) if tests else {}
 
-        params = sum(p.numel() for p in model.parameters())
-        mixed = config.dtype == "bfloat16"
-        formula = model_state_bytes(params, common.world_size(), config.stage, mixed=mixed)
+    for step in run.steps(config.max_steps, evaluate, show=["loss"]):
+        sharded.ranks.bytes_sent = 0
+        learning_rate = config.learning_rate * common.warm_up(step, config.warmup_steps)
+        sharded.optimizer.param_groups[0]["lr"] = learning_rate
 
-        devices.place(model, None, config)  # with no device: ZeRO moves it, a bucket at a time
-        adam = partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True)
-        dtype = torch.bfloat16 if mixed else torch.float32
-        zero = ZeRO(
-            Loss(model),
-            adam,
-            config.stage,
-            model.layers,
-            dtype=dtype,
-            device=device,
-            read=read_weights,
-        )
+        # Forward and backward on this rank's share of the batch, and then the update.
+        batch = common.batch_at(rows, step, config.batch_size, config.seed)
+        run.log(batch_loss(sharded, batch, config.micro_batch_size))
+        held = sharded.bytes_held()  # with the gradients; Adam has its moments from step 2 on
+        grad_norm = sharded.step(max_norm=1.0)
+        if not math.isfinite(grad_norm):
+            raise FloatingPointError("the loss is not finite: try a lower learning rate")
 
-        size = config.micro_batch_size
-        run.track(config, per_rank=zero)  # each rank saves its own shard, and --resume restores it
-        if not run.resumed:
-            run.before = evaluate(zero, held_out, size)
-
-        for step in run.steps(config.max_steps, show=["loss"]):
-            zero.ranks.bytes_sent = 0
-            warmup = min(1, step / max(1, config.warmup_steps))
-            learning_rate = config.learning_rate * warmup
-            zero.optimizer.param_groups[0]["lr"] = learning_rate
-
-            # Forward and backward on this rank's share of the batch, and then the update.
-            batch = common.batch_at(rows, step, config.batch_size, config.seed)
-            loss = accumulate_gradients(zero, batch, size)
-            held = zero.bytes_held()  # with the gradients; Adam has its moments from step 2 on
-            grad_norm = zero.step(max_norm=1.0)
-            require(math.isfinite(grad_norm), "the loss is not finite: try a lower --learning-rate")
-
-            metrics = {"loss": loss, "grad_norm": grad_norm, "learning_rate": learning_rate}
-            metrics |= {f"bytes/{kind}": count for kind, count in held.items()}
-            metrics["bytes/sent"] = zero.ranks.bytes_sent
-            run.report(metrics)
-            if run.evaluation_is_due():
-                run.report_evaluation(evaluate(zero, held_out, size))
-
-        after = evaluate(zero, held_out, size) if run.history else run.before
-        zero.unshard(every_rank=model_was_given)  # to save it, one whole copy is enough
-        run.save_model(model, tokenizer)
-
-        stages = {}
-        if run.history:
-            stages[str(config.stage)] = run.history[-1] | {"bytes/formula": formula}
-        charts.memory_by_stage(stages, run.path / "curves.png")
-        return run.finish(run.before, after, stages=stages)
+        run.log({"grad_norm": grad_norm, "learning_rate": learning_rate})
+        counts = held | {"sent": sharded.ranks.bytes_sent}
+        run.log({f"bytes/{kind}": count for kind, count in counts.items()})
+    return sharded
 
 
-def accumulate_gradients(zero: ZeRO, batch: list[Ids], size: int) -> float:
-    """Backward on this rank's rows, `size` at a time. Returns the whole batch's loss per token."""
-    tokens = count_targets(batch)
-    # We want the sum over all ranks' tokens, divided by their number. ZeRO takes the mean over
-    # ranks, and not the sum, so we multiply by the number of ranks to undo that.
-    ranks = zero.ranks.count
-
-    loss = torch.zeros((), device=zero.device)
-    for micro in my_micro_batches(batch, size):
-        summed = zero.model(micro)
-        zero.backward(summed * ranks / tokens)
-        loss += summed.detach() / tokens
-    if ranks > 1:
-        dist.all_reduce(loss)  # only for the log
-    return loss.item()
-
-
-def count_targets(rows: list[Ids]) -> int:
-    return sum(len(ids) - 1 for ids in rows)  # nothing predicts a row's first token
-
-
-def my_micro_batches(rows: list[Ids], size: int) -> list[Sequence[Ids]]:
-    """A collective needs every rank, so one that runs out of rows gets empty micro-batches."""
-    mine = common.my_chunks(rows, size)
-    most = math.ceil(len(rows) / common.world_size() / size)
-    return mine + [[]] * (most - len(mine))
+def batch_loss(sharded: ZeRO, batch: Sequence[Ids], size: int) -> Row:
+    """The batch's loss per token. Outside no_grad, it also runs backward on this rank's rows."""
+    parts = []
+    # Nothing predicts a row's first token, so the others decide a micro-batch's share.
+    for micro, share in common.micro_batches(batch, size, weight=lambda ids: len(ids) - 1):
+        loss = sharded.model(micro)
+        if torch.is_grad_enabled():
+            # The shares of all the ranks add up to 1, but ZeRO takes the ranks' mean. Undo that.
+            sharded.backward(sharded.ranks.count * share * loss)
+        parts.append((share, {"loss": loss.detach()}))
+    return common.mean_of(parts)
 
 
 class Loss(nn.Module):
-    """The summed next-token loss. It is a module so that stage 3 sees the head in a forward."""
+    """The mean next-token loss. It is a module so that stage 3 sees the head in a forward."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, rows: Sequence[Ids]) -> Tensor:
-        if not rows:  # take part in the collectives, and add nothing
-            return 0 * self.forward([[0, 0]])
         firsts = [ids[:1] for ids in rows]
         targets = [ids[1:] for ids in rows]
-        logps, _ = common.completion_logps(self.model, firsts, targets)  # (rows, tokens)
-        return -logps.sum()
-
-
-def check(config: Config) -> None:
-    flags.check(config, may_be_zero={"stage"})
-    require((config.model is None) == (config.data is None), "--model and --data go together")
-    require(config.max_length != 1, "--max-length 1 leaves no token to predict")
+        logps, mask = common.completion_logps(self.model, firsts, targets)  # (rows, tokens)
+        return -logps.sum() / mask.sum()
 
 
 # ---- Buckets: what a rank owns -----------------------------------------------------------------
@@ -646,69 +588,143 @@ class Block:
                 x.register_hook(lambda _: action())
 
 
-# ---- Evaluation --------------------------------------------------------------------------------
-
-
-@torch.no_grad()
-def evaluate(zero: ZeRO, held_out: list[Ids], size: int) -> Row:
-    """The held-out loss per token."""
-    if not held_out:
-        return {}
-    tokens = count_targets(held_out)
-    loss = torch.zeros((), device=zero.device)
-    for micro in my_micro_batches(held_out, size):
-        loss += zero.model(micro) / tokens
-    if zero.ranks.count > 1:
-        dist.all_reduce(loss)
-    return {"loss": loss.item()}
-
-
 # ---- The demo: Fig. 1, measured ----------------------------------------------------------------
 
-
-def compare_stages(config: Config) -> Row:
-    """Train one tiny model on Python source at each stage, as an ordinary run in a subfolder."""
-    if not dist.is_initialized():  # ZeRO needs several ranks, so start four
-        return spawn.on_cpu_ranks(compare_stages, config, "zero", count=4)
-
-    with Run(config, "zero") as run:
-        run.prepare(make_toy, config.seed)
-        run.track(config)
-        toy = replace(config, model=f"{run.path}/base", data=f"{run.path}/toy.txt")
-
-        stages: dict[str, Row] = {}  # each stage's last step
-        for stage in (0, 1, 2, 3):
-            if config.stage in (None, stage):
-                name = f"stage-{stage}"
-                summary = train(run.inner(replace(toy, stage=stage), name))
-                stages |= summary["stages"]
-
-        kinds = ["weights", "gradients", "optimizer", "total", "formula", "sent"]
-        table = {}
-        for number, last in stages.items():
-            megabytes = {kind: last[f"bytes/{kind}"] / 1e6 for kind in kinds}
-            table[number] = last | megabytes
-        messages.say_table(table, [*kinds, "step_time", "loss"], corner="stage")
-        say(f"Megabytes on one of {common.world_size()} ranks, in the last step.")
-
-        run.combine([name], model_from=name)  # the last run's log and model stand for the demo's
-        charts.memory_by_stage(stages, run.path / "curves.png")
-        return run.finish(summary["before"], summary["after"], stages=stages)
+BYTES = Tokenizer()
 
 
-def make_toy(folder: Path, seed: int) -> None:
+def make_toy(seed: int) -> tuple[Transformer, str]:
     """A random model of four layers, and a module of the standard library for it to learn."""
     torch.manual_seed(seed)
-    shape = common.ModelConfig(
-        vocab_size=257,
-        hidden_size=64,
-        intermediate_size=256,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-    )
-    pretrained.save(Transformer(shape), byte_tokenizer(), folder / "base")
-    shutil.copy(shutil.__file__, folder / "toy.txt")
+    sizes: Row = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
+    model = Transformer(common.ModelConfig(BYTES.vocab_size, num_hidden_layers=4, **sizes))
+    return model, Path(shutil.__file__).read_text("utf-8")
+
+
+def stages_of(config: Config) -> list[Any]:
+    return [0, 1, 2, 3] if config.stage is None else [config.stage]
+
+
+def last_step(sharded: ZeRO, run: Run) -> Row:
+    """The last step's record, and beside it the bytes that Fig. 1 predicts."""
+    params = sum(shape.numel() for bucket in sharded.buckets for shape in bucket.shapes)
+    mixed = sharded.dtype == torch.bfloat16
+    formula = model_state_bytes(params, sharded.ranks.count, sharded.stage, mixed=mixed)
+    return run.history[-1] | {"bytes/formula": formula}
+
+
+def megabytes(record: Row) -> Row:
+    """What one rank held and sent in a step."""
+    kinds = ["weights", "gradients", "optimizer", "total", "formula", "sent"]
+    return {kind: record[f"bytes/{kind}"] / 1e6 for kind in kinds}
+
+
+def demo(config: Config) -> None:
+    """The demo, in memory. ZeRO needs several ranks, so it starts four unless torchrun has."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        compare_stages(config)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        meeting_place = Path(folder, "ranks").as_uri()
+        torch.multiprocessing.spawn(one_of_four, (meeting_place, config), nprocs=4)
+
+
+def one_of_four(rank: int, meeting_place: str, config: Config) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", meeting_place, rank=rank, world_size=4)
+    compare_stages(replace(config, device="cpu"))
+
+
+def compare_stages(config: Config) -> None:
+    """Train the same tiny model at each stage."""
+    results = {}
+    for stage in stages_of(config):
+        common.say(f"\n---- stage {stage}")
+        model, text = make_toy(config.seed)
+        run = Run()
+        settings = run.configure(replace(config, stage=stage), DEFAULTS, model)
+
+        ids = BYTES.encode_reply(text)
+        length = settings.max_length
+        rows = [ids[start : start + length] for start in range(0, len(ids) - 1, length)]
+        kept = len(rows) * 9 // 10
+        sharded = zero(model, rows[:kept], rows[kept:], settings, run)
+        results[stage] = megabytes(last_step(sharded, run)) | run.after
+
+    common.say(f"\nMegabytes on one of {common.world_size()} ranks, and the held-out loss")
+    for stage, figures in results.items():
+        common.say(f"stage {stage}", figures)
+    dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
+
+
+# ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
+
+
+def train(config: Config, model: Transformer | None = None) -> Row:
+    """Train `config.model`, or what requires grad in a ready `model` like it. Returns a summary."""
+    from plumbing import Job
+    from plumbing.models import devices, weights
+
+    if config.model is None:
+        return demo_with_files(config)
+
+    with Job("zero", config) as job:
+        torch.manual_seed(config.seed)
+        network, tokenizer = job.load(config.model, model)
+        if config.from_scratch and model is None and common.rank() == 0:
+            network = Transformer(network.config)  # the other ranks start from its weights
+        config = job.run.configure(config, DEFAULTS, network)
+        rows, held_out = job.read_text(config.data, tokenizer, config.eval_data)
+
+        devices.set_switches(network, config)
+        sharded = zero(network, rows, held_out, config, job.run, read=weights.read_weights)
+        sharded.unshard(every_rank=model is not None)  # to save it, one whole copy is enough
+        job.run.save_model(network, tokenizer)
+        last = {str(config.stage): last_step(sharded, job.run)} if job.run.history else {}
+        return finish(job, last)
+
+
+def demo_with_files(config: Config) -> Row:
+    """The demo again, where each stage is an ordinary run in a subfolder."""
+    from plumbing import Job
+    from plumbing.runs import ranks
+
+    job = Job("zero", config)
+    if common.world_size() == 1:
+        return ranks.on_cpu_ranks(demo_with_files, config, "zero", count=4)
+
+    with job:
+        base, text = job.write_toy(make_toy, BYTES, ["base", "toy.txt"])
+        toy = replace(config, model=base, data=text)
+        runs = {f"stage-{stage}": replace(toy, stage=stage) for stage in stages_of(config)}
+        stages: Row = {}
+        for summary in job.run_each(train, runs).values():
+            stages |= summary["stages"]
+
+        table = {}
+        for stage, last in stages.items():
+            table[stage] = megabytes(last) | {key: last[key] for key in ("step_time", "loss")}
+        job.say_table(table, corner="stage")
+        common.say(f"Megabytes on one of {common.world_size()} ranks, in the last step.")
+        return finish(job, stages)
+
+
+def finish(job: Any, stages: dict[str, Row]) -> Row:
+    """Draw Fig. 1, from the last step of each stage."""
+    from plumbing.runs import plots
+
+    bars = {f"stage {stage}": megabytes(last) for stage, last in stages.items()}
+    parts = ["weights", "gradients", "optimizer"]
+    plots.stacked_bars(bars, parts, "formula", "MB on one rank", job.plot_file)
+    return job.finish([], stages=stages)
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    if find_spec("plumbing") and common.__name__ == "common":  # it needs common.py by that name
+        import plumbing
+
+        plumbing.launch(train, Config)
+    elif sys.argv[1:]:
+        sys.exit("Flags need papertrain's plumbing/. Without it, edit Config and run the demo.")
+    else:  # this file was copied out with only common.py
+        demo(Config())

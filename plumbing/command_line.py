@@ -11,18 +11,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, get_type_hints
+from typing import Any, NoReturn, get_origin
 
 import torch.distributed as dist
 import tyro
 
 from common import UserError
 from plumbing.files import read_json
+from plumbing.flags import flag, kinds_of
 from plumbing.messages import blame, require
 from plumbing.runs import folders, resuming
 from plumbing.runs.stopping import Stopped
-
-_REPEATABLE = ["--reward", "--reward-weights"]
 
 # Each library has its own exception type for these failures, so we match the error's text.
 _ADVICE = {
@@ -43,7 +42,7 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     except KeyboardInterrupt:
         _fail("Stopped before the run began")
     except Exception as error:
-        is_expected = isinstance(error, UserError | OSError)
+        is_expected = isinstance(error, UserError | OSError | FloatingPointError)
         cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
         advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, cause)]
         if not is_expected and not advice:
@@ -57,35 +56,39 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
 
 
 def _parse(config_type: Any) -> Any:
-    words = _join_repeats(sys.argv[1:])
-    typed = tyro.cli(config_type, args=words)
-    if not (typed.resume and typed.output_dir):
-        return typed
+    typed = _typed_flags(config_type, sys.argv[1:])
+    words = [word for group in typed.values() for word in group]
+    config = tyro.cli(config_type, args=words)
+    if not (config.resume and config.output_dir):
+        return config
 
-    saved = _saved(config_type, Path(typed.output_dir))
+    saved = _saved(config_type, Path(config.output_dir))
     config = tyro.cli(config_type, args=words, default=saved)
-    if getattr(typed, "num_train_epochs", None) is not None and typed.max_steps is None:
-        config = replace(config, max_steps=None)  # the saved number came from the old epochs
+    durations = config.marked("duration")
+    is_new_duration = any(getattr(config, key) != getattr(saved, key) for key in durations)
+    if is_new_duration and "max_steps" not in typed:
+        config = replace(config, max_steps=None)  # or the saved number would overrule it
     return config
 
 
-def _join_repeats(words: list[str]) -> list[str]:
-    """`--reward f --reward g` means `--reward f g`. The parser would keep only the last."""
-    others: list[str] = []
-    repeats: dict[str, list[str]] = {}
-    current = others  # the list that the next word joins
+def _typed_flags(config_type: Any, words: list[str]) -> dict[str, list[str]]:
+    """The words by flag. The parser would keep only the last of a repeated one, so lists add up."""
+    kinds = kinds_of(config_type)
+    key = ""
+    typed: dict[str, list[str]] = {key: []}
     for word in words:
-        name, _, value = word.partition("=")
-        name = name.replace("_", "-")
-        if name in _REPEATABLE:
-            current = repeats.setdefault(name, [name])
-            if value:
-                current.append(value)
+        if not word.startswith("--") and word != "-h":
+            typed[key].append(word)
             continue
-        if word.startswith("--") or word == "-h":
-            current = others
-        current.append(word)
-    return others + [word for joined in repeats.values() for word in joined]
+        name, equals, value = word.partition("=")
+        key = name.lstrip("-").replace("-", "_")
+        key = key if key in kinds else key.removeprefix("no_")
+        if key in kinds and get_origin(kinds[key][0]) is tuple:
+            typed.setdefault(key, [name]).extend([value] if equals else [])
+        else:
+            require(key not in typed, f"{flag(key)} is given twice, and takes only one value")
+            typed[key] = [word]
+    return typed
 
 
 def _saved(config_type: Any, folder: Path) -> Any:
@@ -94,17 +97,14 @@ def _saved(config_type: Any, folder: Path) -> Any:
     require(record, f"--resume: {folder} holds no run")
     with blame(f"--resume: {folder}"):
         saved = read_json(folder / "settings.json")
-    annotations = get_type_hints(config_type)
+    kinds = kinds_of(config_type)
     message = f"--resume: {folder} holds no run of this script, but one of {record['script']}"
-    require(saved.keys() <= annotations.keys(), message)
+    require(saved.keys() <= kinds.keys(), message)
 
-    saved = resuming.relocated(saved, record.get("places", {}), folder)
     for key, value in saved.items():
-        if isinstance(value, list):
-            saved[key] = tuple(value)
-        elif isinstance(value, str) and "tuple" in str(annotations[key]):
-            saved[key] = (value,)  # one reward, given from Python or by an older version
-    return config_type(**saved)
+        if value is not None and get_origin(kinds[key][0]) is tuple:  # Python may have given one
+            saved[key] = tuple(value) if isinstance(value, list) else (value,)
+    return resuming.relocated(config_type(**saved), record.get("places", {}), folder)
 
 
 def _resume_command(folder: Path) -> str:

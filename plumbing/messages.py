@@ -8,12 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 import common
-from common import Row, UserError
+from common import Row, UserError, require
 
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
+__all__ = ["blame", "progress", "require", "say", "say_samples", "say_table"]
 
 
 @contextmanager

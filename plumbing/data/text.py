@@ -2,16 +2,12 @@
 
 import math
 import re
-import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from common import Ids, Row
+from common import Ids, Row, RunFlags
 from plumbing.data import sources, turns
 from plumbing.data.compact import Chunks, id_array
 from plumbing.data.report import BadRow, Report, show_example
@@ -25,13 +21,16 @@ _BLOCK = 2**18  # characters tokenized at a time
 _LONGEST_WORD = 2**26  # characters
 
 
-def read_text(config: Any, tokenizer: Tokenizer, run: Any = None) -> tuple[Chunks, list[Ids]]:
-    """zero.py's rows to train on, and those to test on: --eval-data, or else the last tenth."""
-    rows = read_chunks(config.data, tokenizer, config.max_length)
+def read_text(
+    source: str, eval_source: str | None, tokenizer: Tokenizer, config: RunFlags
+) -> tuple[Chunks, list[Ids]]:
+    """Rows of text to train on, and those to test on: `eval_source`, or else the last tenth."""
+    assert config.max_length
+    rows = read_chunks(source, tokenizer, config.max_length)
     first = rows[0]
     show_example(tokenizer, [[first[:1], first[1:]]])  # all but the first token are targets
-    if config.eval_data:
-        held = read_chunks(config.eval_data, tokenizer, config.max_length)
+    if eval_source:
+        held = read_chunks(eval_source, tokenizer, config.max_length)
     else:
         held_count = min(math.ceil(len(rows) / 10), 1000)
         kept = max(1, len(rows) - held_count)
@@ -39,13 +38,20 @@ def read_text(config: Any, tokenizer: Tokenizer, run: Any = None) -> tuple[Chunk
         rows = rows[:kept]
 
     tests = list(held[: config.eval_size])
-    counts = f"{len(rows):,} rows to train on, {len(tests):,} to test"
-    if config.eval_data:
-        distinct_tests = {tuple(row) for row in tests}
-        both = distinct_tests.intersection(tuple(row) for row in rows)
-        counts += f", {len(both):,} in both"
-    say(counts)
+    say(f"{len(rows):,} rows to train on, {len(tests):,} to test")
     return rows, tests
+
+
+def read_pretraining(
+    source: str, tokenizer: Tokenizer, config: RunFlags, build: Callable[[Ids], Any]
+) -> tuple[Chunks, list[Any]]:
+    """Text to mix into fine-tuning, as `build(ids)` for each row, and its last tenth to test on."""
+    assert config.max_length
+    ids = read_ids(source, tokenizer, ending="\n")
+    chunks = Chunks(ids, range(0, len(ids) - 1, config.max_length), config.max_length, build)
+    kept = len(chunks) * 9 // 10
+    require(kept, f"{source} has too few tokens for --max-length {config.max_length}")
+    return chunks[:kept], list(chunks[kept:][: config.eval_size])
 
 
 def read_chunks(source: str, tokenizer: Tokenizer, length: int) -> Chunks:
@@ -53,40 +59,6 @@ def read_chunks(source: str, tokenizer: Tokenizer, length: int) -> Chunks:
     ids = read_ids(source, tokenizer, before=tokenizer.bos, after=tokenizer.stop_ids[-1:])
     require(len(ids) > 1, f"{source} has no token to predict")
     return Chunks(ids, range(0, len(ids) - 1, length), length)
-
-
-def read_tokens(config: Any, tokenizer: Tokenizer) -> tuple["Shuffled", Tensor]:
-    """scaling.py's shuffled sequences (n, T + 1) to train on, and those to test on."""
-    end = tokenizer.stop_ids[-1:]
-    if config.data:
-        ids = read_ids(config.data, tokenizer, after=end)
-    else:  # the source of Python's standard library is text that every machine has
-        joined = id_array(tokenizer)
-        for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-            joined.fromlist(tokenizer.encode(file.read_text("utf-8")) + end)
-        ids = np.asarray(joined)
-
-    width = config.max_length + 1
-    count = len(ids) // width
-    sequences = ids[: count * width].reshape(-1, width)
-    order = np.random.default_rng(0).permutation(len(sequences))  # one test set for every seed
-    test = Shuffled(sequences, order)[: config.eval_size]
-    train_order = np.random.default_rng(config.seed).permutation(order[config.eval_size :])
-    return Shuffled(sequences, train_order), test
-
-
-class Shuffled:
-    """Rows of compact ids in a given order. A slice of them is a tensor."""
-
-    def __init__(self, sequences: np.ndarray, order: np.ndarray) -> None:
-        self.sequences = sequences
-        self.order = order
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return torch.from_numpy(self.sequences[self.order[index]].astype(np.int32))
 
 
 def read_ids(

@@ -1,5 +1,6 @@
 """--fsdp: load a model into the slices that FSDP2 leaves on each rank, and gather it again.
 
+A script needs no word of this, since a sharded model knows how to be copied and sampled from.
 Every rank must make each of these calls. Given a model that is not sharded, they gather nothing.
 """
 
@@ -18,7 +19,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 import common
 from common import Model, Transformer
 from plumbing.messages import progress
-from plumbing.models.weights import read_weights
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
@@ -26,6 +26,12 @@ def shard(model: nn.Module, device: torch.device) -> None:
     if common.world_size() == 1 or is_sharded(model):
         return
     gc.collect()  # FSDP2's modules refer to themselves, so earlier ones may still hold memory
+    is_transformer = isinstance(model, Transformer)
+    if not is_transformer:  # such as a reward model, whose body and head may be called apart
+        for child in model.children():
+            shard(child, device)
+        if not list(model.parameters(recurse=False)):
+            return
     # Sharded modules cannot be copied, so keep a copy without weights for `_plain_copy` to start
     # from. Setting it through vars() stops torch from registering it as a submodule.
     vars(model)["_skeleton"] = _plain_copy(model, _shape_only)
@@ -34,51 +40,71 @@ def shard(model: nn.Module, device: torch.device) -> None:
     blocks = [m for m in model.modules() if isinstance(m, common.Block) and not is_sharded(m)]
     for module in progress([*blocks, model], "sharding", delay=0.2):
         # Only this module is whole, and it is sliced before the next one is read.
-        weights = [weight for weight in module.parameters() if not is_sharded(weight)]
-        for weight in weights:
-            if not weight.is_meta:  # new ones, such as adapters, may differ by rank
-                weight.data = weight.data.to(device)
-                dist.broadcast(weight.detach(), src=0)
-        read_weights(weights, device)
-        fully_shard(module, mesh=mesh)
+        _own_weights(module, device)
+        unit: Any = fully_shard(module, mesh=mesh)
+        unit.set_gradient_divide_factor(1)  # the ranks' gradients are added up, not averaged
+        unit.set_force_sum_reduction_for_comms(True)
+
+    kind: Any = type(model)  # fully_shard has given it a class of its own
+    kind.__deepcopy__ = _sharded_copy
+    if is_transformer:  # it stays gathered after its forward pass, since `logits` needs the head
+        kind.for_sampling = _for_sampling
+    else:
+        unit.set_reshard_after_forward(True)
 
 
-def copy_of(model: Transformer) -> Transformer:
-    """`common.copy_of`, but a sharded model gives a sharded copy, and a lazy model a lazy one."""
-    if is_sharded(model):
-        clone = _plain_copy(model, _shape_only)
-        for copied, weight in zip(clone.parameters(), model.parameters(), strict=True):
-            vars(copied)["read"] = partial(gathered, weight)  # `shard` loads a weight by calling it
-        shard(clone, model.device)
-        return clone
-    if model.device.type == "meta":
-        clone = copy.deepcopy(model)
-        for copied, weight in zip(clone.parameters(), model.parameters(), strict=True):
-            vars(copied).update(vars(weight))  # deepcopy drops the weight's `read` function
-        return clone
-    return common.copy_of(model)
+def _own_weights(module: nn.Module, device: torch.device) -> None:
+    """Give `module` whole weights on `device`. Another model may share them, so they are copies."""
+    copies: dict[int, Any] = {}  # tied weights stay tied
+    for layer in module.modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            if not is_sharded(weight):
+                if id(weight) not in copies:
+                    copies[id(weight)] = weight, _whole_weight(weight, device)
+                setattr(layer, name, copies[id(weight)][1])
 
 
-def whole(model: Model) -> Model:
-    """A gathered copy that a rank can run by itself, at its own pace. Drop it before training on.
+def _whole_weight(weight: Any, device: torch.device) -> nn.Parameter:
+    value = torch.empty_like(weight, device=device, requires_grad=False)
+    if weight.is_meta:
+        value.copy_(weight.read())
+    else:  # new ones, such as adapters, may differ by rank
+        dist.broadcast(value.copy_(weight.detach()), src=0)
+    return nn.Parameter(value, weight.requires_grad)
+
+
+def release(models: list[nn.Module]) -> None:
+    """A forward pass with no backward leaves whole weights in the slices' place. Undo that."""
+    for module in nn.ModuleList(models).modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _sharded_copy(model: Model, memo: dict) -> Model:
+    clone = _plain_copy(model, _shape_only)
+    for copied, weight in zip(clone.parameters(), model.parameters(), strict=True):
+        vars(copied)["read"] = partial(gathered, weight)  # `shard` loads a weight by calling it
+    shard(clone, next(model.parameters()).device)
+    return clone
+
+
+def _for_sampling(model: Transformer) -> Transformer:
+    """A gathered copy, which a rank can run by itself, at its own pace.
 
     With --dtype bfloat16, the matrices that every forward pass would round are gathered in bf16.
     """
-    if not is_sharded(model):
-        return model
-    body = next(module for module in model.modules() if isinstance(module, Transformer))
-    matrices = ("_proj.weight",) if body.config.gpt2 else ("_proj.weight", "lm_head.weight")
+    matrices = ("_proj.weight",) if model.config.gpt2 else ("_proj.weight", "lm_head.weight")
 
     def gather(name: str, weight: Tensor) -> Tensor:
-        is_rounded = body.mixed_precision and name.endswith(matrices)
+        is_rounded = model.mixed_precision and name.endswith(matrices)
         return gathered(weight.detach().bfloat16() if is_rounded else weight)
 
-    return _plain_copy(model, gather)
+    return _plain_copy(model, gather).for_sampling()
 
 
 def whole_on_first_rank(model: Model) -> Model:
     """A copy to save, on the first rank's CPU. The other ranks' copies have shapes only."""
-    if not is_sharded(model):
+    if not any(map(is_sharded, model.modules())):
         return model
     device = "cpu" if common.rank() == 0 else "meta"
     return _plain_copy(model, lambda _, weight: gathered(weight).to(device))
@@ -86,13 +112,17 @@ def whole_on_first_rank(model: Model) -> Model:
 
 def _plain_copy(model: Model, value_of: Callable[[str, Tensor], Tensor]) -> Model:
     """The same modules, without FSDP2, and with `value_of(name, weight)` for each weight."""
+    release([model])
     plain = vars(model).get("_skeleton", model)
     # This is deepcopy's memo: where it meets an object with one of these ids, it uses the value
     # given here instead of making a copy.
-    stand_ins = {id(part): vars(part)["_skeleton"] for part in plain.children() if is_sharded(part)}
+    parts = [part for part in plain.children() if is_sharded(part)]
+    stand_ins: dict[int, Any] = {id(part): _plain_copy(part, value_of) for part in parts}
+    done = {id(weight) for part in parts for weight in part.parameters()}
     for name, weight in model.named_parameters():
-        value = nn.Parameter(value_of(name, weight), weight.requires_grad)
-        stand_ins[id(plain.get_parameter(name))] = value
+        if id(weight) not in done:
+            value = nn.Parameter(value_of(name, weight), weight.requires_grad)
+            stand_ins[id(plain.get_parameter(name))] = value
     for name, buffer in model.named_buffers():
         stand_ins[id(plain.get_buffer(name))] = buffer
     clone = copy.deepcopy(plain, stand_ins)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tiktoken
 
+import common
 from common import Ids, Row, UserError
 from plumbing.messages import blame, require
 from plumbing.models import templates
@@ -49,12 +50,20 @@ def _any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({choices})")
 
 
+def without_opened_tag(prompt: str, reply: str) -> str:
+    """Where the prompt has opened the reasoning, the reply must not open it again."""
+    if not prompt.rstrip().endswith("<think>"):
+        return reply
+    newline = "\n?" if prompt.endswith("\n") else ""
+    return re.sub(rf"\A\s*<think>{newline}", "", reply)
+
+
 def _broken(token: re.Match[str]) -> str:
     """The matched token, with BREAK between its characters."""
     return BREAK.join(token[0])
 
 
-class Tokenizer:
+class Tokenizer(common.Tokenizer):
     """Byte-level BPE, from the contents of tokenizer.json and tokenizer_config.json.
 
     A control token is one that those files mark as special, such as <|im_end|>.
@@ -163,6 +172,11 @@ class Tokenizer:
         """A reply's ids, and the token that ends it."""
         return self.encode(text) + self.stop_ids[:1]
 
+    def encode_trace(self, prompt: Ids, trace: str) -> Ids:
+        """The ids that follow `prompt` for a reply in tags, which no template may change."""
+        prompt_end = self.decode(prompt[-16:])  # enough to see whether it opens <think>
+        return self.encode_reply(self.space + without_opened_tag(prompt_end, trace))
+
     def escape(self, text: Any) -> Any:
         """Break up each control token that `text` spells. It may be a list or a dict of texts."""
         if isinstance(text, str):
@@ -215,32 +229,31 @@ class Tokenizer:
 # ---- The demos' tokenizers ---------------------------------------------------------------------
 
 
-def byte_tokenizer(alphabet: bytes = bytes(range(256))) -> Tokenizer:
-    """One token for each byte of `alphabet`, in its order, and then <|end|>."""
-    vocab = {char: alphabet.index(byte) for char, byte in BYTE_OF.items() if byte in alphabet}
-    end = {"id": len(vocab), "content": "<|end|>", "special": True}
-    end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+def from_toy(toy: common.Tokenizer) -> Tokenizer:
+    """A demo's tokenizer as one that can be saved, with the same ids."""
+    spelled = {bytes([byte]): char for char, byte in BYTE_OF.items()}
+    vocab = {}
+    added = []
+    for number, piece in enumerate(toy.pieces):
+        if piece in spelled:
+            vocab[spelled[piece]] = number
+        else:  # the end token, or a word
+            token = {"id": number, "content": piece.decode() or "<|end|>", "special": not piece}
+            token |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+            added.append(token)
+
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     spec: Row = {
         "version": "1.0",
-        "added_tokens": [end],
+        "added_tokens": added,
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},
     }
-    return Tokenizer(spec, {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"})
+    end = {"eos_token": "<|end|>"} if toy.stop_ids else {}
+    return Tokenizer(spec, {"tokenizer_class": "PreTrainedTokenizerFast"} | end)
 
 
-def with_words(words: Iterable[str]) -> Tokenizer:
-    """The byte tokenizer, and then one token for each of `words`."""
-    plain = byte_tokenizer()
-    tokens = list(plain.spec["added_tokens"])
-    for number, word in enumerate(words, plain.vocab_size):
-        tokens.append(tokens[0] | {"id": number, "content": word, "special": False})
-    return Tokenizer(plain.spec | {"added_tokens": tokens}, plain.settings)
-
-
-def letter_tokenizer(letters: bytes) -> Tokenizer:
-    """One token for each of `letters`, and no end token."""
-    spec: Row = byte_tokenizer(letters).spec | {"added_tokens": []}
-    return Tokenizer(spec, {"tokenizer_class": "PreTrainedTokenizerFast"})
+def byte_tokenizer(alphabet: bytes = bytes(range(256))) -> Tokenizer:
+    """One token for each byte of `alphabet`, in its order, and then <|end|>."""
+    return from_toy(common.Tokenizer(alphabet))

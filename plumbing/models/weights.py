@@ -91,7 +91,14 @@ def find_weights(name: str, model: Transformer) -> None:
         require(key in files, f"no safetensors file holds {theirs}")
         read = partial(_mapped, files[key], key, ours)
         require(read().shape == weight.shape, f"{key} does not fit config.json")
-        vars(weight)["read"] = read
+        vars(weight).update(read=read, __deepcopy__=partial(_unread_copy, weight))
+
+
+def _unread_copy(weight: Any, memo: dict) -> nn.Parameter:
+    """A copy of a lazy model is lazy too. Without this, deepcopy would drop `read`."""
+    clone = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+    vars(clone).update(read=weight.read, __deepcopy__=partial(_unread_copy, clone))
+    return clone
 
 
 def _mapped(file: Path, key: str, ours: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Loading reward functions, and calling them as TRL does. The script combines what they give."""
+"""Load reward functions, call them as TRL does, and add up what they give."""
 
 import asyncio
 import functools
@@ -7,150 +7,111 @@ import inspect
 import math
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-import common
-from common import Ids, Row, UserError
+from common import Row, UserError
 from plumbing.messages import blame, require
 
 Function = Callable[..., Any]
 Score = float | list[float] | None  # a list has one reward per line; None means "does not apply"
 
 
-class RewardFunctions:
-    """The reward functions that `given` lists, with their `names` and `weights`.
+class WeightedReward:
+    """One reward, the weighted sum of the functions that `given` lists.
 
-    Each is a function, FILE.py:FUNCTION, MODULE:FUNCTION, or a name in `builtin`. With none given,
-    it is the first of `builtin`.
+    Each is a function, FILE.py:FUNCTION, MODULE:FUNCTION, or a name in `builtin`.
     """
 
     def __init__(
         self,
-        given: str | Function | Sequence[str | Function] | None,
-        config: Any,
+        given: str | Function | Sequence[str | Function],
         builtin: dict[str, Function],
         weights: Sequence[float] | None = None,
+        as_messages: bool = False,  # how the user's own functions get prompts and completions
     ) -> None:
-        self._config = config
-        self._builtin = builtin
-        self.max_steps = config.max_steps  # for trainer_state; a stage may set its own
-        if not given:
-            given = list(builtin)[:1]
-        elif isinstance(given, str) or callable(given):
-            given = [given]
-
-        self._functions: dict[str, Function] = {}
-        for source in given:
+        self.builtin = builtin
+        self.as_messages = as_messages
+        self.functions: dict[str, Function] = {}
+        for source in [given] if isinstance(given, str) or callable(given) else given:
             name, function = _find(source, builtin)
-            self._functions[_unused_name(name, self._functions)] = function
-        self.names = list(self._functions)
-        self.functions = list(self._functions.values())
+            self.functions[_unused_name(name, self.functions)] = function
 
-        if not weights:
-            weights = [1.0] * len(self.names)
-        self.weights = [float(weight) for weight in weights]
-        require(
-            len(self.weights) == len(self.names),
-            f"--reward-weights needs one number for each of {self.names}, not {self.weights}",
-        )
-        require(all(map(math.isfinite, self.weights)), f"--reward-weights cannot be {self.weights}")
+        names = list(self.functions)
+        self.weights = [float(weight) for weight in weights or [1] * len(names)]
+        message = f"the rewards' weights must be one number for each of {names}, not {weights}"
+        require(len(self.weights) == len(names) and all(map(math.isfinite, self.weights)), message)
 
-        # What the functions gave to TRL's log_metric and log_extra, on this rank in one step.
-        self._step = 0
-        self._metrics: list[tuple[str, float]] = []
-        self._extras: list[tuple[tuple[str, str], str, Any]] = []
+        self.columns: set[str] = set()  # those that any row of the data has
+        self.begin(0, 0)
 
     def uses(self, name: str) -> bool:
         """Whether the built-in function of this name is among them."""
-        return self._builtin.get(name) in self._functions.values()
+        return self.builtin.get(name) in self.functions.values()
 
-    def call(
-        self,
-        rows: Sequence[Row],
-        texts: Sequence[str],
-        completion_ids: Sequence[Ids],
-        step: int,
-    ) -> dict[str, list[Score]]:
-        """Each function's score for each completion. `rows` has the row of each completion."""
-        if step != self._step:
-            self._step = step
-            self._metrics.clear()
-            self._extras.clear()
+    def begin(self, steps_done: int, total: int) -> None:
+        """A step or an evaluation begins. Until the next, we note what this rank's calls give."""
+        self.state = SimpleNamespace(global_step=steps_done, max_steps=total)
+        self.notes: list[Note] = []
+        self.metrics: list[tuple[str, float]] = []  # from TRL's log_metric
 
-        scores = {}
-        for name, function in self._functions.items():
-            # Each function gets lists of its own, so that it may change them.
-            arguments = self._arguments(rows, texts, completion_ids, step)
-            if self._config.reward_format == "messages" and function not in self._builtin.values():
-                arguments["prompts"] = [_as_chat("user", row["prompt"]) for row in rows]
-                arguments["completions"] = [_as_chat("assistant", text) for text in texts]
-
-            with blame(f"the reward function {name}"):
-                arguments = _accepted_by(function, arguments)
-            with _users_code("the reward function"):
-                results = _call(function, arguments)
-            with blame(f"the reward function {name}"):
-                scores[name] = _checked(results, len(texts))
-        return scores
-
-    def logged(self, step: int) -> tuple[dict[str, float], dict[tuple[str, str], Row]]:
-        """The means of log_metric, and log_extra's columns by prompt and completion.
-
-        All ranks must call this together.
-        """
-        is_current = step == self._step  # this rank may have had no share of the step
-        metrics: dict[str, list[float]] = {}
-        for name, value in common.gather(self._metrics if is_current else []):
-            metrics.setdefault(name, []).append(value)
-        extras: dict[tuple[str, str], Row] = {}
-        for key, column, value in common.gather(self._extras if is_current else []):
-            extras.setdefault(key, {})[column] = value
-        self._step = -1  # the next stage of a pipeline counts its steps again
-        return {name: fmean(values) for name, values in metrics.items()}, extras
-
-    def _arguments(
-        self, rows: Sequence[Row], texts: Sequence[str], completion_ids: Sequence[Ids], step: int
-    ) -> Row:
-        def log_metric(name: str, value: float) -> None:
-            self._metrics.append((name, float(value)))
+    def __call__(self, **given: list) -> list[Score]:
+        count = len(given["completions"])
+        given = {column: [None] * count for column in self.columns} | given
+        by_completion = zip(*given.values(), strict=True)
+        notes = [Note(dict(zip(given, row, strict=True)), {}, {}) for row in by_completion]
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for row, text, value in zip(rows, texts, values, strict=True):
-                self._extras.append(((str(row["prompt"]), text), column, value))
+            for note, value in zip(notes, values, strict=True):
+                note.extra[column] = value
 
-        columns = {column for row in rows for column in row}
-        arguments: Row = {column: [row.get(column) for row in rows] for column in columns}
-        arguments["prompts"] = [row["prompt"] for row in rows]
-        arguments["completions"] = list(texts)
-        arguments["completion_ids"] = [list(ids) for ids in completion_ids]
-        arguments["trainer_state"] = SimpleNamespace(
-            global_step=max(step - 1, 0),  # TRL counts the steps that have finished
-            max_steps=self.max_steps,
-        )
-        arguments["log_extra"] = log_extra
-        arguments["log_metric"] = log_metric
-        return arguments
+        def log_metric(name: str, value: float) -> None:
+            self.metrics.append((name, float(value)))
 
+        for name, function in self.functions.items():
+            # Each function gets lists of its own, so that it may change them.
+            arguments: Row = {column: list(values) for column, values in given.items()}
+            arguments["completion_ids"] = [list(ids) for ids in given["completion_ids"]]
+            arguments.update(trainer_state=self.state, log_extra=log_extra, log_metric=log_metric)
+            if self.as_messages and function not in self.builtin.values():
+                arguments["prompts"] = [_as_chat("user", text) for text in given["prompts"]]
+                arguments["completions"] = [_as_chat("assistant", c) for c in given["completions"]]
+            for note, score in zip(notes, _scores(name, function, arguments), strict=True):
+                note.scores[name] = score
+        self.notes += notes
+        return [self._total(note.scores) for note in notes]
 
-def mean_scores(scores: Sequence[dict[str, Score]]) -> dict[str, float]:
-    """Each function's mean, over the completions that it applied to."""
-    by_name: dict[str, list[float]] = {}
-    for completion in scores:
-        for name, score in completion.items():
+    def _total(self, scores: dict[str, Score]) -> Score:
+        """Beside a reward for each line, one for the whole completion comes at the last line."""
+        pairs = zip(self.weights, scores.values(), strict=True)
+        applied = [(weight, score) for weight, score in pairs if score is not None]
+        if not applied:
+            return None
+        lengths = {len(score) for _, score in applied if isinstance(score, list)}
+        require(len(lengths) < 2, f"the reward functions count {sorted(lengths)} lines in one text")
+
+        lines = [0.0] * max(lengths, default=1)
+        for weight, score in applied:
             if isinstance(score, list):
-                score = fmean(score)
-            if score is not None:
-                by_name.setdefault(name, []).append(score)
-    return {f"rewards/{name}/mean": fmean(values) for name, values in by_name.items()}
+                lines = [total + weight * line for total, line in zip(lines, score, strict=True)]
+            else:
+                lines[-1] += weight * score
+        return lines if lengths else lines[0]
+
+
+class Note(NamedTuple):
+    """What became of one completion."""
+
+    arguments: Row  # its item of each list that the functions were given
+    scores: dict[str, Score]  # by function, before they are weighted
+    extra: Row  # from TRL's log_extra
 
 
 # ---- Loading -----------------------------------------------------------------------------------
@@ -236,20 +197,33 @@ def _accepted_by(function: Function, arguments: Row) -> Row:
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def _call(function: Function, arguments: Row) -> Any:
-    results = function(**arguments)
-    if inspect.isawaitable(results):
-        # In another thread, because a notebook already runs an event loop in this one.
-        with ThreadPoolExecutor(1) as thread:
-            results = thread.submit(_event_loop().run_until_complete, results).result()
-    if isinstance(results, Iterator):  # a generator's code runs only now
-        results = list(results)
-    return results
+def _scores(name: str, function: Function, arguments: Row) -> list[Score]:
+    count = len(arguments["completions"])
+    with blame(f"the reward function {name}"):
+        arguments = _accepted_by(function, arguments)
+    with _users_code("the reward function"):
+        results = function(**arguments)
+        if inspect.isawaitable(results):
+            results = asyncio.run_coroutine_threadsafe(_awaited(results), _event_loop()).result()
+        if isinstance(results, Iterator):  # a generator's code runs only now
+            results = list(results)
+    with blame(f"the reward function {name}"):
+        return _checked(results, count)
+
+
+async def _awaited(results: Awaitable) -> Any:
+    try:
+        return await results
+    except SystemExit as error:  # which would end the loop's thread, and leave us waiting
+        raise RuntimeError(repr(error)) from error
 
 
 @functools.cache  # an async client works only in the loop that first used it
 def _event_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
+    """It has a thread, since a notebook runs a loop in this one. A stop does not wait for it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _checked(results: Any, count: int) -> list[Score]:
@@ -265,7 +239,7 @@ def _checked(results: Any, count: int) -> list[Score]:
             continue
         numbers = torch.as_tensor(result, dtype=torch.float64)
         require(numbers.float().isfinite().all(), f"{numbers.tolist()} is not finite")
-        if numbers.dim() == 0:
+        if numbers.numel() == 1:
             scores.append(numbers.item())
         else:
             scores.append(numbers.flatten().tolist() or [0.0])  # an empty completion has no lines

@@ -17,23 +17,25 @@ from plumbing.messages import blame, require
 from plumbing.models import sharding
 from plumbing.runs import old_formats
 from plumbing.runs.folders import FORMAT
+from plumbing.runs.ranks import on_first_rank
 
 
 def needs_all_ranks(parts: Row) -> bool:
-    """Whether the weights are sharded. If not, the first rank can save even if the others died."""
-    optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
-    weights = [weight for optimizer in optimizers for weight in _weights(optimizer)]
-    return any(map(sharding.is_sharded, weights))
+    """Whether any state is sharded. If not, the first rank can save even if the others died."""
+    models = [part for part in parts.values() if isinstance(part, nn.Module)]
+    return "per_rank" in parts or any(map(sharding.is_sharded, nn.ModuleList(models).modules()))
 
 
-def save(folder: Path, parts: Row, metadata: Row, alone: bool = False) -> None:
+def save(folder: Path, parts: Row, metadata: Row, rebuilt: set[str], alone: bool = False) -> None:
     """Replace the checkpoint. All ranks call this, or else the first one does it `alone`.
 
-    A part named "per_rank" differs between ranks, so each rank writes it to a file of its own.
+    A resume can build the `rebuilt` parts again, so they get only a checksum. A part named
+    "per_rank" differs between ranks, so each rank writes it to a file of its own.
     """
-    state: Row = metadata | {"format": FORMAT, "parts": {}, "frozen": _frozen_checksums(parts)}
+    checksums = _frozen_checksums(parts, rebuilt)
+    state: Row = metadata | {"format": FORMAT, "parts": {}, "frozen": checksums}
     for name, part in parts.items():
-        if name != "per_rank":
+        if name not in {"per_rank", *rebuilt}:
             # All of a reference is frozen, but it may differ from --model wherever the policy
             # trains. So those are the weights to save.
             original = parts.get("policy") if name == "reference" else part
@@ -54,33 +56,29 @@ def save(folder: Path, parts: Row, metadata: Row, alone: bool = False) -> None:
     if alone:
         commit()
     else:
-        common.on_first_rank(commit)
+        on_first_rank(commit)
 
 
 def read(folder: Path, script: str, extendable: bool) -> Row:
     file = folder / "checkpoint" / "state.pt"
-    common.on_first_rank(files.verify_tensors, file)
+    on_first_rank(files.verify_tensors, file)
     state = files.read_tensors(file)
     require(state["format"] <= FORMAT, f"{file}: a newer papertrain wrote it")
-    if state["format"] == 1:
+    if state["format"] < FORMAT:
         return old_formats.upgrade(state, folder, script, extendable)
     return state
 
 
 def restore(folder: Path, parts: Row, state: Row) -> None:
-    # A script tracks its reference only when it cannot be loaded again from --model. Checkpoints
-    # of format 1, which have no "frozen" checksums, may hold one that is not needed.
-    lacks_reference = "reference" in state["parts"] and "reference" not in parts
-    message = "--resume: this run began with train(config, model), and must be resumed that way"
-    require(not (lacks_reference and state["frozen"]), message)
-
-    frozen = common.on_first_rank(_frozen_checksums, parts)
-    for name, saved in state["parts"].items():
-        if name in parts:
-            with blame(f"--resume: the {name} is not the one that this run began with"):
-                is_same = state["frozen"].get(name) in (None, frozen.get(name))
-                require(is_same, "its frozen weights differ")
-                _load(parts[name], saved)
+    old_formats.renumber_moments(state, parts)
+    rebuilt = parts.keys() - state["parts"].keys()
+    frozen = on_first_rank(_frozen_checksums, parts, rebuilt)
+    for name, part in parts.items():
+        with blame(f"--resume: the {name} is not the one that this run began with"):
+            is_same = state["frozen"].get(name) in (None, frozen.get(name))
+            require(is_same, "its frozen weights differ")
+            if name not in rebuilt:
+                _load(part, state["parts"][name])
 
     if "per_rank" in parts:
         ranks = state["ranks"]
@@ -96,9 +94,9 @@ def _rank_files(folder: Path, step: int, ranks: int) -> list[Path]:
     return [folder / f"checkpoint/step-{step}/rank-{rank}.pt" for rank in range(ranks)]
 
 
-def _on_own_file(shards: list[Path], work: Callable[[Path], None]) -> None:
-    """Rank i calls `work(shards[i])`. All wait for each other, and all raise if one of them does."""
-    common.share_out(lambda mine: work(mine[0]), shards)
+def _on_own_file(shards: list[Path], work: Callable[[Path], object]) -> None:
+    """Rank i calls `work(shards[i])`. All wait for each other, and all raise if one does."""
+    common.divide(lambda mine: [work(mine[0])], shards)
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
@@ -110,11 +108,11 @@ def _frozen(module: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in named if not weight.requires_grad}
 
 
-def _frozen_checksums(parts: Row) -> dict[str, int]:
+def _frozen_checksums(parts: Row, rebuilt: set[str]) -> dict[str, int]:
     """Frozen weights are not saved, so a resume checks that it has been given the same ones."""
     checksums = {}
     for name, part in parts.items():
-        if isinstance(part, nn.Module) and name != "reference":
+        if isinstance(part, nn.Module) and (name != "reference" or name in rebuilt):
             # Sample each matrix's first row, which the first rank holds however it is sharded.
             matrices = [weight for weight in _frozen(part).values() if weight.ndim == 2]
             samples = [sharding.local(matrix)[:1, :64].tolist() for matrix in matrices]

@@ -3,35 +3,23 @@
 import itertools
 import os
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from common import Row, UserError
+from common import Row, RunFlags, UserError
 from plumbing import files
 from plumbing.files import read_json
 from plumbing.messages import blame, require
 from plumbing.runs import old_formats
 
-FORMAT = 2
+FORMAT = 3
 
-# What a run writes: in every script, in some scripts, and in the demos.
+# What any run may write. It reserves other names, such as those of its stages, as it needs them.
 _FILES = ["run.json", "settings.json", "metrics.jsonl", "unsaved.jsonl", "summary.json"]
 _FILES += ["curves.png", "checkpoint", "model", "adapter", "completions"]
-_STAGES = {
-    "instructgpt": ["sft", "rm", "ppo"],
-    "r1": ["zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"],
-}
-_DEMO_FILES = {
-    "zero": "base toy.txt stage-0 stage-1 stage-2 stage-3",
-    "lora": "base reverse.jsonl sort.jsonl reverse-full reverse-lora sort-full sort-lora",
-    "instructgpt": "base ppo-ptx pretrain.jsonl sft.jsonl rm.jsonl ppo.jsonl",
-    "r1": "base student untrained-model untrained-student sums.jsonl echoes.jsonl",
-    "grpo": "base toy.jsonl",
-    "dpo": "base toy.jsonl toy_eval.jsonl",
-    "tdpo": "base toy.jsonl toy_eval.jsonl",
-}
 
 _runs_opened = itertools.count()  # by this process
 
@@ -52,20 +40,19 @@ def read_record(folder: Path) -> Row:
     if not isinstance(record, dict) or "papertrain_format" not in record:  # the user's own file
         return {}
     require(record["papertrain_format"] <= FORMAT, f"{folder}: a newer papertrain wrote it")
-    return record
+    return {"released_split": False} | record
 
 
-def claim(script: str, settings: Row, cleanup: ExitStack) -> tuple[Path, Row, bool]:
+def claim(script: str, config: RunFlags, cleanup: ExitStack) -> tuple[Path, Row, bool]:
     """Lock the folder until `cleanup` closes. Returns it, its record, and whether this resumes."""
     launch = _torchrun_launch()
-    folder = Path(settings["output_dir"] or _folder_of(launch, script))
+    folder = Path(config.output_dir or _folder_of(launch, script))
     is_restart = launch is not None and read_record(folder).get("launch") == launch
-    resume = settings["resume"] or is_restart
-    names = _names(script, settings)
+    resume = config.resume or is_restart
 
     is_new = not folder.exists()
     if not (folder / ".lock").exists():  # a refusal must not even leave a lock file
-        _check(folder, script, names, resume)
+        _check(folder, script, resume)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         cleanup.enter_context(FileLock(folder / ".lock", timeout=0))
@@ -73,13 +60,21 @@ def claim(script: str, settings: Row, cleanup: ExitStack) -> tuple[Path, Row, bo
         raise UserError(f"{folder} is in use by a run that is still going") from None
     except OSError as error:
         raise UserError(f"cannot write to --output-dir {folder}: {error}") from error
-    _check(folder, script, names, resume)  # under the lock, so that nothing changes afterwards
+    _check(folder, script, resume)  # under the lock, so that nothing changes afterwards
 
     record = read_record(folder)
     if not resume:
-        owned = sorted({*names, *record.get("files", [])})
+        owned = sorted({*_FILES, *record.get("files", [])})
         record = {"script": script, "files": owned, "made_folder": is_new, "launch": launch}
     return folder, record, resume
+
+
+def require_free(folder: Path, names: Iterable[str], record: Row) -> None:
+    """A run may write only where there is nothing, or where it has written before."""
+    for name in names:
+        is_free = name in record.get("files", []) or not _holds_data(folder / name)
+        message = f"the run would overwrite {folder / name}: move it, or use another --output-dir"
+        require(is_free, message)
 
 
 def withdraw(folder: Path, record: Row) -> None:
@@ -94,26 +89,11 @@ def withdraw(folder: Path, record: Row) -> None:
             folder.rmdir()
 
 
-def _names(script: str, settings: Row) -> list[str]:
-    """The files and subfolders that this run may write at the top of its folder."""
-    stages = _STAGES.get(script, [])
-    if settings.get("stage") in stages:
-        stages = [settings["stage"]]
-    names = _FILES + stages
-    if settings.get("sft_steps"):
-        names.append("sft")
-    if script == "scaling" and not settings["table"]:
-        names.append("runs.csv")
-    if not settings.get("model"):
-        names += _DEMO_FILES.get(script, "").split()
-    return names
-
-
 def _check_resume(folder: Path, script: str, runs: list[Path]) -> None:
     record = read_record(folder)
     require(record and (folder / "settings.json").exists(), f"{folder} holds no run")
     message = f"--resume: {folder} holds a run of {record['script']}, not of {script}"
-    is_stage = "/" in script  # such as "r1/zero", whose pipeline has made this check already
+    is_stage = "/" in script  # as in "SCRIPT/STAGE", whose pipeline has made this check already
     require(is_stage or record["script"] == script, message)
 
     for run in runs:
@@ -124,26 +104,23 @@ def _check_resume(folder: Path, script: str, runs: list[Path]) -> None:
             )
 
 
-def _check_new(folder: Path, names: list[str], runs: list[Path]) -> None:
+def _check_new(folder: Path, runs: list[Path]) -> None:
     record = read_record(folder)
     if record:  # a run that had not done a step may be started again
         results = ["metrics.jsonl", "checkpoint", "model", "adapter"]
         has_begun = any(_holds_data(run / name) for run in runs for name in results)
         message = f"{folder} already holds a run: add --resume, or use another --output-dir"
         require(not has_begun, message)
-
-    for name in names:
-        is_free = name in record.get("files", []) or not _holds_data(folder / name)
-        message = f"the run would overwrite {folder / name}: move it, or use another --output-dir"
-        require(is_free, message)
+    require_free(folder, _FILES, record)
 
 
-def _check(folder: Path, script: str, names: list[str], resume: bool) -> None:
+def _check(folder: Path, script: str, resume: bool) -> None:
+    names = read_record(folder).get("files", [])
     inner_runs = [folder / name for name in names if (folder / name / "settings.json").exists()]
     if resume:
         _check_resume(folder, script, [folder, *inner_runs])
     else:
-        _check_new(folder, names, [folder, *inner_runs])
+        _check_new(folder, [folder, *inner_runs])
 
 
 def has_checkpoint(folder: Path) -> bool:

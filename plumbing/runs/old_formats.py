@@ -1,7 +1,8 @@
-"""Read the output folders of release 0.1 (format 1) as if they were today's."""
+"""Read the output folders of formats 1 and 2 as if they were today's."""
 
 import re
 from pathlib import Path
+from statistics import fmean
 
 from safetensors.torch import load_file
 
@@ -20,6 +21,12 @@ _TELLTALE_FLAGS = {
     "zero": "from_scratch",
     "scaling": "widths",
 }
+_DEMO_FILES = {
+    "zero": "base toy.txt",
+    "lora": "base reverse.jsonl sort.jsonl",
+    "instructgpt": "pretrain.jsonl sft.jsonl rm.jsonl ppo.jsonl",
+    "r1": "untrained-model untrained-student sums.jsonl echoes.jsonl",
+}
 
 
 def record(folder: Path) -> Row:
@@ -30,14 +37,17 @@ def record(folder: Path) -> Row:
     scripts = [script for script, flag in _TELLTALE_FLAGS.items() if flag in settings]
     script = scripts[0] if scripts else "another script"
     found: Row = {"script": script, "released_split": True}
-    found["files"] = ["settings.json", "summary.json", "curves.png"]
+    found["files"] = ["settings.json", "summary.json", "curves.png", "runs.csv"]
+    found["files"] += [file.parent.name for file in folder.glob("*/settings.json")]
+    if not settings.get("model"):  # a demo
+        found["files"] += _DEMO_FILES.get(script, "").split()
 
-    # Tell Run.prepare whether a demo's model and data exist. grpo.py, dpo.py and tdpo.py wrote them
+    # Say whether a demo's model and data exist. grpo.py, dpo.py and tdpo.py wrote them
     # before settings.json, and lora.py and zero.py before their first inner run. The other demos'
     # files are quick to write again.
     has_inner_run = script in ("lora", "zero") and any(folder.glob("*/settings.json"))
     if script in ("grpo", "dpo", "tdpo") or has_inner_run:
-        found["prepared"] = "null"  # the JSON for a result of None
+        found["prepared"] = True
 
     log = folder / "metrics.jsonl"
     has_result = (folder / "summary.json").exists() or (folder / "model").exists()
@@ -47,7 +57,27 @@ def record(folder: Path) -> Row:
 
 
 def upgrade(state: Row, folder: Path, script: str, extendable: bool) -> Row:
-    """A format-1 checkpoint, in format 2. `script` is like "grpo", or "r1/zero" for a stage."""
+    """An older checkpoint in today's format. `script` is like "grpo", or "r1/zero" for a stage."""
+    if state["format"] == 1:
+        state = _from_format_1(state, folder, script, extendable)
+    parts = state["parts"]
+    if "past" in parts:  # its samples had a reward for each step, and where each step ended
+        parts["past"] = [(prompt, ids, fmean(steps)) for prompt, ids, steps, _ in parts["past"]]
+    return state | {"moments_count_frozen": script.startswith("instructgpt")}
+
+
+def renumber_moments(state: Row, parts: Row) -> None:
+    """One script gave its optimizers the frozen weights too, so its moments have other numbers."""
+    owners = {"optimizer": parts.get("policy") or parts.get("reward")}
+    owners["value_optimizer"] = parts.get("value")
+    for name, model in owners.items():
+        if state.get("moments_count_frozen") and name in state["parts"] and model:
+            saved = state["parts"][name]
+            trained = [i for i, weight in enumerate(model.parameters()) if weight.requires_grad]
+            state["parts"][name] = {new: saved[i] for new, i in enumerate(trained) if i in saved}
+
+
+def _from_format_1(state: Row, folder: Path, script: str, extendable: bool) -> Row:
     config = dict(state["config"])
     checksums = {}
     for key, value in config.items():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from common import Row, Transformer
+from common import Row
 from plumbing import files, pretrained
 from plumbing.messages import say
 from plumbing.models import adapters
@@ -43,14 +43,16 @@ def write_log(folder: Path, history: list[Row]) -> None:
         _append(draft, [json.dumps(record) for record in history])
 
 
-def write_model(folder: Path, model: Transformer, tokenizer: Any, base: str, extra: Row) -> None:
-    if adapters.has_adapter(model):
+def write_model(folder: Path, model: Any, tokenizer: Any, base: Any, is_trained: bool) -> None:
+    """`model` is a Transformer, or a reward model with one as its `body`, and a `head`."""
+    body = getattr(model, "body", model)
+    if adapters.has_adapter(body):
         with files.replacing(folder / "adapter") as draft:
-            adapters.save_adapter(model, draft, base=base)
+            adapters.save_adapter(body, draft, base=base)
     with files.replacing(folder / "model") as draft:
-        pretrained.save(model, tokenizer, draft)
-        for name, tensors in extra.items():
-            save_file(tensors, draft / name)
+        pretrained.save(body, tokenizer, draft)
+        if body is not model and is_trained:  # a random head must not pass for a reward model
+            save_file(model.head.state_dict(), draft / "reward_head.safetensors")
 
 
 def copy_model(source: Path, folder: Path) -> None:

@@ -5,8 +5,8 @@ The script owns the loop. A Run only keeps what the script names, and never trai
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -17,102 +17,92 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import common
-from common import Row, Transformer, UserError
+from common import Config, Model, Row, RunFlags, UserError, require
 from plumbing import files
-from plumbing.messages import progress, require, say
-from plumbing.models import adapters, sharding
-from plumbing.runs import checkpoints, folders, plots, results, resuming
+from plumbing.data.sources import read_rows
+from plumbing.messages import progress, say, say_samples
+from plumbing.models import adapters, devices, sharding
+from plumbing.rewards.completions import Completions
+from plumbing.runs import checkpoints, folders, results, resuming
+from plumbing.runs.ranks import on_first_rank
 from plumbing.runs.stopping import Signals, Stopped
 
 _open_run: ContextVar["Run | None"] = ContextVar("open_run", default=None)
+_SAVE_SECONDS = 600
 
 
-class Run:
-    """Use it as `with Run(config, "grpo") as run`. Every rank makes each call; the first writes."""
+class Run(common.Run):
+    """Use it as `with Run(config, name) as run`. Every rank makes each call; the first writes."""
 
-    def __init__(self, config: Any, script: str) -> None:
-        self.history: list[Row] = []  # one record for each finished step
-        self.before: Row = {}  # the held-out figures before training, which checkpoints keep
+    def __init__(self, config: RunFlags, script: str, extendable: bool = True) -> None:
+        super().__init__()
+        self.given = config  # before its defaults were filled in
+        self.script = script
+        self.model_was_given = False  # to `train`, so that a resume cannot load it again
+        self.completions = Completions()
         self.summary: Row = {}
-        self.summaries: dict[str, Row] = {}  # of the stages inside this run, as they end
-        self.step = 0  # the number of the current step
-        self.resumed = False  # `track` restored a checkpoint
-        self.finished = False  # this is a stage that had ended, and that later ones build on
 
-        self._config = config
-        self._script = script
-        self._given = resuming.as_json(config)
-        self._stage = script.partition("/")[2]  # a stage's script is like "r1/zero"
-        self._extendable = True  # whether a resume may train it further once it has ended
-        self._parts: Row = {}  # what checkpoints hold, set by `track`
-        self._identity: Row = {}  # the flags and inputs that a resume must match, set by `track`
+        self._stage = script.partition("/")[2]  # a stage's script is like "SCRIPT/STAGE"
+        self._extendable = extendable  # whether a resume may train it further once it has ended
+        self._finished = False  # it is a stage that had ended, and that later ones build on
+        self._identity: Row = {}  # the flags and inputs that a resume must match
+        self._checkpoint: Row = {}  # the one to resume from, until `track` restores it
+        self._parts: Row = {}  # what checkpoints hold
+        self._rebuilt: set[str] = set()  # except for these, which a resume builds again
+        self._step: Row = {}  # the record of the step that is under way
+        self._is_updating = False  # that step has begun to change the weights
         self._saved_step = 0
-        self._log_is_current = False
-        self._current: _Step | None = None
         self._started = time.perf_counter()
+        self._save_by = self._started + _SAVE_SECONDS
 
     # ---- Opening and closing -------------------------------------------------------------------
 
     def __enter__(self) -> "Run":
-        outer = _open_run.get()
-        self._outer = outer
+        self._outer = outer = _open_run.get()
         self._signals: Signals = outer._signals if outer else Signals()
         with ExitStack() as cleanup:
             if not outer:
                 cleanup.enter_context(self._signals.handled())
             with self._signals.held():
-                claimed = common.on_first_rank(self._claim, cleanup)
-                self.path, self._record, self._resume, self.has_checkpoint = claimed
-                self.released_split: bool = self._record.get("released_split", False)
+                self.path, self.record, self._resume = on_first_rank(self._claim, cleanup)
                 if self._signals.on_any_rank():
                     raise Stopped(self.path)
-            token = _open_run.set(self)
-            cleanup.callback(_open_run.reset, token)
+            cleanup.callback(_open_run.reset, _open_run.set(self))
+            cleanup.enter_context(register_optimizer_step_pre_hook(self._before_update))
             self._cleanup = cleanup.pop_all()  # nothing failed, so leave the cleanup to __exit__
         return self
 
-    def _claim(self, cleanup: ExitStack) -> tuple[Path, Row, bool, bool]:
-        path, record, resume = folders.claim(self._script, self._given, cleanup)
+    def _claim(self, cleanup: ExitStack) -> tuple[Path, Row, bool]:
+        path, record, resume = folders.claim(self.script, self.given, cleanup)
         if not resume:  # from here on --resume works, even if the run is stopped while it loads
-            record["released_split"] = bool(self._outer and self._outer.released_split)
-            record["places"] = resuming.places(self._given, path)
+            record["released_split"] = bool(self._outer and self._outer.record["released_split"])
+            record["places"] = resuming.places(self.given, path)
             folders.write_record(path, record)
-            files.write_json(path / "settings.json", self._given)
-        return path, record, resume, folders.has_checkpoint(path)
+            files.write_json(path / "settings.json", resuming.as_json(self.given))
+        return path, record, resume
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._cleanup:
             if error is None:
-                self._keep_only_weights()
-                if self._outer:
-                    self._outer.summaries[self.path.name] = self.summary
                 return
+            self._signals.are_held = False
             with self._signals.held():
-                if not isinstance(error, KeyboardInterrupt):
-                    self._save_after_error(error)
-                for part in self._parts.values():
-                    if isinstance(part, nn.Module):  # the caller may train this model again
-                        part.zero_grad()
+                self._save_after(error)
+                for model in self._models():  # the caller may train these again
+                    model.zero_grad()
 
         # A rank that is waiting for another fails when a signal ends that one.
         lost_a_rank = isinstance(error, RuntimeError) and common.world_size() > 1
         if isinstance(error, KeyboardInterrupt) or (lost_a_rank and self._signals.received):
             raise Stopped(self.path) from error
         if not self._resume and common.rank() == 0:
-            folders.withdraw(self.path, self._record)
+            folders.withdraw(self.path, self.record)
 
-    def _save_after_error(self, error: BaseException) -> None:
-        """Save the finished steps, unless the step that failed has already changed the state."""
-        step = self._current
-        if step is None:
-            return
-        if "per_rank" in self._parts:  # we cannot tell whether the step has changed that part
-            return
-        if "loss is not finite" in str(error):  # the last steps may have ruined the weights
-            return
-        if step.is_evaluating:  # the step itself is complete
-            self.log(step.record)
-        elif step.has_updated or step.lengths != _lengths(self._parts):
+    def _save_after(self, error: BaseException) -> None:
+        """Save the finished steps, unless the step that failed has already changed the weights."""
+        may_be_ruined = isinstance(error, FloatingPointError)
+        is_unknown = self._step and "per_rank" in self._parts  # we cannot tell if it has changed
+        if self._is_updating or may_be_ruined or is_unknown:
             return
 
         alone = not checkpoints.needs_all_ranks(self._parts)
@@ -122,242 +112,291 @@ class Run:
             can_save = isinstance(error, UserError) or common.world_size() == 1
         if can_save and len(self.history) > self._saved_step:
             try:
-                self.save(alone)
+                self._save(alone)
+                self._write_log()
                 say(f"Saved {self.path} after step {len(self.history)}, so --resume can continue")
             except UserError as second_error:  # it must not hide the first one
                 say(str(second_error))
 
-    def _keep_only_weights(self) -> None:
-        """A stage that later ones build on never trains again, so it keeps only its weights."""
-        if self._extendable or self.finished or not self.history:
-            return
-        kept = {name: part for name, part in self._parts.items() if not isinstance(part, Optimizer)}
-        kept.pop("reference", None)
-        checkpoints.save(self.path, kept, self._metadata() | {"summary": self.summary})
-
-    def _update_record(self, **entries: Any) -> None:
+    def update_record(self, **entries: Any) -> None:
         """Add to run.json."""
-        self._record |= entries
-        common.on_first_rank(folders.write_record, self.path, self._record)
+        self.record |= entries
+        on_first_rank(folders.write_record, self.path, self.record)
+
+    def reserve(self, *names: str) -> list[Path]:
+        """Take more names in the folder, or refuse to overwrite what someone else put there."""
+        on_first_rank(folders.require_free, self.path, names, self.record)
+        self.update_record(files=sorted({*self.record["files"], *names}))
+        return [self.path / name for name in names]
 
     # ---- Starting and resuming -----------------------------------------------------------------
 
-    def prepare(self, make: Callable[..., Any], *args: Any) -> Any:
-        """Have the first rank call `make(path, *args)`, unless it did so before a resume."""
-        folder = self.path.absolute()
-        # The folder may move before a resume, so the stored result has <run> in place of its path.
-        folder_in_json = json.dumps(str(folder))[1:-1]  # without the quotes
-        if "prepared" not in self._record:
-            result = common.on_first_rank(make, folder, *args)
-            stored = json.dumps(result, default=str).replace(folder_in_json, "<run>")
-            self._update_record(prepared=stored)
-        return json.loads(self._record["prepared"].replace("<run>", folder_in_json))
+    def configure(self, config: Config, defaults: Row, model: nn.Module) -> Config:
+        """The first call settles the flags, and a resume checks them against its checkpoint."""
+        if self.config is None:
+            began = {}
+            if self._resume:  # it keeps its precision, whatever this machine's default is
+                began = on_first_rank(files.read_json, self.path / "settings.json")
+            config = replace(config, dtype=config.dtype or began.get("dtype"))
+            self.config = config = devices.fill_defaults(config, defaults, model, self.device)
+            self.begin(resuming.without_own_files(config, self.given, self.path))
+        return config
 
-    def track(self, config: Any, **parts: Any) -> None:
-        """Name what checkpoints hold. A resume checks `config`, and restores the parts in place."""
-        self._config = config
-        self._parts = {name: part for name, part in parts.items() if part is not None}
-        model = parts.get("policy") or parts.get("model")
-        if model:
-            adapters.require_trainable(model)
-
-        top = self._outer if self._outer and self._stage else self  # the pipeline, for a stage
-        recorded = resuming.without_own_files(resuming.as_json(config), top._given, top.path)
-        checksums = common.on_first_rank(resuming.fingerprints, recorded)
-        self._identity = {"config": recorded, "checksums": checksums, "changes": []}
-
-        if self.has_checkpoint:
-            self._restore()
+    def begin(self, recorded: RunFlags, checksums: Row | None = None) -> None:
+        """Record the flags and inputs, and read any checkpoint."""
+        if checksums is None:
+            checksums = on_first_rank(resuming.fingerprints, recorded)
+        self._recorded = recorded
+        self._identity = {"config": resuming.as_json(recorded), "checksums": checksums}
+        self._identity |= {"changes": [], "model_was_given": self.model_was_given}
+        if on_first_rank(folders.has_checkpoint, self.path):
+            self._read_checkpoint()
         elif self._resume:
             say(f"Resuming {self.path} from the start, since no step was saved")
 
-        if not self.finished:
-            self._update_record(places=resuming.places(recorded, self.path))
-            common.on_first_rank(files.write_json, self.path / "settings.json", recorded)
-        if common.rank() == 0:
-            (self.path / "metrics.jsonl").touch()  # so that it can be followed from the start
+        if not self._finished:
+            self.update_record(places=resuming.places(recorded, self.path))
+            on_first_rank(files.write_json, self.path / "settings.json", self._identity["config"])
 
-    def _restore(self) -> None:
-        state = checkpoints.read(self.path, self._script, self._extendable)
-        changes = []
-        outer_has_checked = self._outer and self._outer.has_checkpoint
-        if not outer_has_checked:
-            changes = resuming.changes(state, self._identity, type(self._config))
-        checkpoints.restore(self.path, self._parts, state)
-
-        self.resumed = True
+    def _read_checkpoint(self) -> None:
+        state = self._checkpoint = checkpoints.read(self.path, self.script, self._extendable)
         self.history = state["history"]
         self.before = state["before"] or {}
         self._saved_step = len(self.history)
         self._identity["changes"] = state["changes"]
-        for change in changes:
-            say(f"--resume: {change}")
-            self._identity["changes"].append({"after_step": self._saved_step, "change": change})
+
+        if not (self._outer and self._outer._checkpoint):  # or that one has checked the flags
+            message = "--resume: this run began with train(config, model), and needs that again"
+            require(self.model_was_given or not state.get("model_was_given"), message)
+            for change in resuming.changes(state, self._recorded, self._identity["checksums"]):
+                say(f"--resume: {change}")
+                self._identity["changes"].append({"after_step": self._saved_step, "change": change})
 
         if "summary" in state:
-            self.finished = True
+            self._finished = True
             self.summary = state["summary"]
-            self._write_log()
+            self.after = self.summary["after"]
         elif self.history:
             say(f"Resuming {self.path} after step {self._saved_step}")
 
+    def place(self, model: Model, alone: bool = False) -> Model:
+        return devices.place(model, self.device, self.config, alone)
+
+    def track(self, **parts: Any) -> None:
+        """Name what checkpoints hold. A resume restores these parts in place."""
+        self._parts = {name: part for name, part in parts.items() if part is not None}
+        for model in self._models():
+            adapters.require_trainable(model)
+
+        # A resume builds the reference again, as it was built this time, unless it has changed.
+        if "reference" in self._parts and not self.model_was_given:
+            self._rebuilt = {"reference"}
+            hook = parts["reference"].register_load_state_dict_post_hook(self._on_new_reference)
+            self._cleanup.enter_context(hook)
+        if self.history:
+            checkpoints.restore(self.path, self._parts, self._checkpoint)
+        self._checkpoint = {}
+
+    def _on_new_reference(self, *hook_arguments: Any) -> None:
+        self._rebuilt = set()
+
+    def _models(self) -> list[nn.Module]:
+        return [part for part in self._parts.values() if isinstance(part, nn.Module)]
+
     # ---- Steps ---------------------------------------------------------------------------------
 
-    def steps(self, total: int, show: Sequence[str] = ()) -> Iterator[int]:
+    def steps(self, total: int, evaluate: Callable[[], Row], show: list[str]) -> Iterator[int]:
         """The steps that are still to do. Each is logged when its body ends, and saved if due."""
+        if self._finished:
+            return
         done = len(self.history)
-        if self.finished:
-            return
-        result_step = self._record.get("result_step", 0)
-        message = (
-            f"the model in {self.path} is from step {result_step}: "
-            f"raise --max-steps to at least {result_step}"
-        )
-        require(max(done, total) >= result_step, message)
-        if done and total <= done:
+        result_step = self.record.get("result_step", 0)
+        message = f"the model in {self.path} is from step {result_step}"
+        require(max(done, total) >= result_step, f"{message}: ask for at least so many steps")
+        if not done:
+            self.before = self._evaluate(evaluate, total)
+        elif total <= done:
             say(f"Nothing is left to do: {done} steps have run, and {total} were asked for")
-            return
+        self._evaluate_if_due(evaluate, total)  # a stop may have cut the last evaluation short
+        self._write_log()
 
-        bar = progress(None, self._stage or self._script, initial=done, total=total, leave=True)
-        with bar, self._signals.held(), register_optimizer_step_pre_hook(self._on_optimizer_step):
-            for number in range(done + 1, total + 1):
-                self.step = number
-                step = _Step(self._stage, number, _lengths(self._parts))
-                self._current = step
-                yield number  # the body of the script's loop runs here
-                self._current = None
+        # Sharded state can be saved only by all the ranks together, so they finish their step.
+        is_sharded = checkpoints.needs_all_ranks(self._parts)
+        bar = progress(None, self._stage or self.script, initial=done, total=total, leave=True)
+        self._cleanup.enter_context(bar)
+        for step in range(done + 1, total + 1):
+            self._signals.are_held = is_sharded
+            self._step = {"stage": self._stage, "step": step} if self._stage else {"step": step}
+            self.completions.begin(step - 1, total)
+            started = time.perf_counter()
+            yield step  # the body of the script's loop runs here
+            self._step.setdefault("step_time", time.perf_counter() - started)
+            self.end_step(self._step)
+            bar.set_postfix({key: self.history[-1][key] for key in show}, refresh=False)
+            bar.update()
 
-                self.log(step.record)
-                shown = {key: step.record[key] for key in show if key in step.record}
-                bar.set_postfix(shown, refresh=False)
-                bar.update()
+            self._signals.are_held = is_sharded
+            self._stop_if_asked()
+            self._evaluate_if_due(evaluate, total)
+            if common.rank() == 0:
+                results.append_to_log(self.path, self.history[-1])
+            self._save_if_due(is_last=step == total)
+        self._signals.are_held = False
+        self._stop_if_asked()
+        bar.close()
+        self.after = self._evaluate(evaluate, total) if self.history else self.before
 
-                if self.step == total or _is_due(self.step, self._config.save_steps):
-                    self.save()
-                if self._signals.on_any_rank():
-                    self._stop()
-        if self._signals.on_any_rank():  # a signal may have come just after the last step's check
-            self._stop()
+    def log(self, metrics: Row) -> None:
+        self._step |= metrics
 
-    def _stop(self) -> None:
-        if self._saved_step < len(self.history):
-            self.save()
-        say(f"Saved {self.path} after step {len(self.history)}")
-        raise KeyboardInterrupt
+    def _before_update(self, *hook_arguments: Any) -> None:
+        """An optimizer is about to step. From here a stop must wait, on all ranks or on none."""
+        if self._step and self._models() and not self._is_updating:
+            were_held = self._signals.are_held
+            self._signals.are_held = True
+            if self._signals.on_any_rank() and not were_held:
+                raise KeyboardInterrupt
+            self._is_updating = True
 
-    def _on_optimizer_step(self, *hook_arguments: Any) -> None:
-        if self._current:
-            self._current.has_updated = True
-
-    def report(self, metrics: Row) -> None:
-        """Add to the current step's record. `step_time` is measured up to the first call."""
-        assert self._current, "report() belongs inside the loop over steps()"
-        self._current.record |= metrics
-        self._current.record.setdefault("step_time", time.perf_counter() - self._current.started)
-
-    def evaluation_is_due(self) -> bool:
-        """Whether to evaluate at this step. Call it only after the step's last update."""
-        assert self._current, "evaluation_is_due() belongs inside the loop over steps()"
-        self._current.is_evaluating = _is_due(self.step, self._config.eval_steps)
-        return self._current.is_evaluating
-
-    def report_evaluation(self, figures: Row) -> None:
-        self.report({f"eval_{key}": value for key, value in figures.items()})
-
-    def log(self, record: Row) -> None:
-        """Count a step as finished. Only a script that does not use `steps` calls this."""
-        if not self._log_is_current:
-            self._write_log()
+    def end_step(self, record: Row) -> None:
+        self._signals.are_held = True
         self.history.append(_plain(record))
-        if common.rank() == 0:
-            results.append_to_log(self.path, record)
+        self._step = {}
+        self._is_updating = False
+
+    def _stop_if_asked(self) -> None:
+        if self._signals.on_any_rank():
+            with self._signals.held():
+                if self._saved_step < len(self.history):
+                    self._save()
+                self._write_log()
+            say(f"Saved {self.path} after step {len(self.history)}")
+            raise KeyboardInterrupt
+
+    def _evaluate(self, evaluate: Callable[[], Row], total: int) -> Row:
+        self.completions.begin(len(self.history), total)
+        figures = evaluate()
+        sharding.release(self._models())
+        return _plain(figures | self.completions.held_out_figures()) if figures else {}
+
+    def _evaluate_if_due(self, evaluate: Callable[[], Row], total: int) -> None:
+        if _is_due(len(self.history), self.config.eval_steps):
+            record = self.history[-1]
+            if not any(key.startswith("eval_") for key in record):
+                figures = self._evaluate(evaluate, total)
+                record |= {f"eval_{key}": value for key, value in figures.items()}
+
+    def _save_if_due(self, is_last: bool) -> None:
+        is_late = any(common.gather([time.perf_counter() > self._save_by]))
+        if is_last or is_late or _is_due(len(self.history), self.config.save_steps):
+            try:
+                with self._signals.held():
+                    self._save()
+            except UserError as error:
+                if not is_last:
+                    raise
+                say(f"{error}\nThe model may still fit, so the run goes on to write it")
+        self._stop_if_asked()
+
+    def _save(self, alone: bool = False, **more: Any) -> None:
+        started = time.perf_counter()
+        metadata = self._identity | {"history": self.history, "before": self.before} | more
+        checkpoints.save(self.path, self._parts, metadata, self._rebuilt, alone)
+        self._saved_step = len(self.history)
+        seconds = time.perf_counter() - started  # saving may take up to a tenth of the time
+        self._save_by = time.perf_counter() + max(_SAVE_SECONDS, 9 * seconds)
 
     def _write_log(self) -> None:
         if common.rank() == 0:
             results.write_log(self.path, self.history)
-        self._log_is_current = True
-
-    def save(self, alone: bool = False) -> None:
-        """Write a checkpoint. Only a script that does not use `steps` calls this."""
-        checkpoints.save(self.path, self._parts, self._metadata(), alone)
-        self._saved_step = len(self.history)
-
-    def _metadata(self) -> Row:
-        return self._identity | {"history": self.history, "before": _plain(self.before)}
 
     # ---- Results -------------------------------------------------------------------------------
 
-    def save_model(self, model: Transformer, tokenizer: Any, extra: Row | None = None) -> None:
-        """Write model/, with `extra` files of tensors, and adapter/ if the model has one."""
+    def show(self, samples: list[Row]) -> None:
+        say_samples(len(self.history), [(row["prompt"], row["completion"]) for row in samples[:3]])
+
+    def show_groups(self, groups: list[list[Row]]) -> None:
+        self.log(self.completions.write(groups, self.path))
+
+    def remember(self, file: str, make: Callable[[], list[Row]]) -> list[Row]:
+        path = self.path / file
+        if on_first_rank(path.exists):
+            return read_rows(str(path), [])
+        rows = make()
+        if rows:
+            on_first_rank(files.write_rows, rows, path)
+        return rows
+
+    def save_model(self, model: nn.Module, tokenizer: Any) -> None:
+        """Write model/, and adapter/ if the model has one."""
+        if self._finished:
+            return
         say(f"Saving the model to {self.path / 'model'}")
-        model = sharding.whole_on_first_rank(model)
-        self._update_record(result_step=len(self.history))
-        base = getattr(self._config, "model", None)
-        common.on_first_rank(results.write_model, self.path, model, tokenizer, base, extra or {})
+        whole = sharding.whole_on_first_rank(model)
+        self.update_record(result_step=len(self.history))
+        base = getattr(self.config, "model", None)
+        on_first_rank(results.write_model, self.path, whole, tokenizer, base, bool(self.history))
 
-    def plot(self, panels: Sequence[plots.Panel]) -> None:
-        plots.curves(self.history, panels, self.path / "curves.png")
-
-    def finish(self, before: Row, after: Row, **more: Any) -> Row:
+    def finish(self, **more: Any) -> Row:
         """Write summary.json, and print the held-out figures."""
-        summary = {"config": self._identity["config"], "before": before, "after": after, **more}
+        summary = {"config": self._identity["config"], "before": self.before, "after": self.after}
+        summary |= more
         if self._identity["changes"]:
             summary["changes"] = self._identity["changes"]
         summary["seconds"] = time.perf_counter() - self._started
         summary["peak_memory_bytes"] = results.peak_memory_bytes()
 
         self._write_log()
-        self._update_record(result_step=len(self.history))
-        common.on_first_rank(files.write_json, self.path / "summary.json", summary)
+        self.update_record(result_step=len(self.history))
+        on_first_rank(files.write_json, self.path / "summary.json", summary)
         results.say_summary(summary, self.path)
         self.summary = _plain(summary)
         return summary
 
     # ---- Runs inside this one ------------------------------------------------------------------
 
-    def inner(self, config: Any, name: str) -> Any:
+    def inner(self, config: Config, name: str) -> Config:
         """`config` for a whole run in the subfolder `name`, which resumes if it has begun."""
-        # A pipeline tracks no parts. Its checkpoint has its flags, and its stages save the rest.
-        if self._identity and not self._parts:
-            self.save()
-        folder = self.path / name
-        has_begun = common.on_first_rank((folder / "settings.json").exists)
+        [folder] = self.reserve(name)
+        if not self.history:  # this run's checkpoint then has only its flags, for a resume to check
+            self._save()
+        has_begun = on_first_rank((folder / "settings.json").exists)
         return replace(config, output_dir=str(folder), resume=has_begun)
 
-    def stage(self, name: str, config: Any = None, extendable: bool = False) -> "Run":
-        """A stage of a pipeline. Once it has ended it stays as it is, unless it is `extendable`."""
-        stage = Run(self.inner(config or self._config, name), f"{self._script}/{name}")
-        stage._extendable = extendable
-        return stage
+    @contextmanager
+    def stage(self, name: str, extendable: bool = False) -> Iterator["Run"]:
+        config = self.inner(self._recorded, name)
+        with Run(config, f"{self.script}/{name}", extendable) as stage:
+            self.stages[name] = stage
+            stage.config, stage.device = self.config, self.device
+            stage.model_was_given, stage.completions = self.model_was_given, self.completions
+            stage.begin(config, self._identity["checksums"])
+            yield stage
+            stage._end_stage()
 
-    def combine(self, names: Sequence[str], model_from: str) -> None:
-        """Take these stages' logs, one after another, and one stage's model."""
+    def _end_stage(self) -> None:
+        if not self._finished:
+            self.finish()
+            if self.history and not self._extendable:  # it never trains again: keep its weights
+                unneeded = [key for key, part in self._parts.items() if isinstance(part, Optimizer)]
+                for name in [*unneeded, "reference"]:
+                    self._parts.pop(name, None)
+                self._save(summary=self.summary)
+        self._parts = {}  # so that their memory can be freed
+
+    def combine(self, names: list[str], model_from: str) -> None:
+        """Take the logs in these subfolders, one after another, and one's model."""
         self.history = []
         for name in names:
-            self.history += common.on_first_rank(results.read_log, self.path / name)
-        self._write_log()
-        common.on_first_rank(results.copy_model, self.path / model_from, self.path)
-
-
-class _Step:
-    """The current step: its record so far, and how far it has come."""
-
-    def __init__(self, stage: str, number: int, lengths: list[int]) -> None:
-        self.record: Row = {"stage": stage, "step": number} if stage else {"step": number}
-        self.started = time.perf_counter()
-        self.lengths = lengths  # of the tracked lists, when it began
-        self.has_updated = False  # some optimizer has stepped
-        self.is_evaluating = False
+            self.history += on_first_rank(results.read_log, self.path / name)
+        self._saved_step = len(self.history)  # each has saved its own steps
+        on_first_rank(results.copy_model, self.path / model_from, self.path)
 
 
 def _plain(figures: Row) -> Row:
     """Only JSON's types. A checkpoint could load others, such as numpy's, only by unpickling."""
-    return json.loads(json.dumps(figures, default=str))
-
-
-def _lengths(parts: Row) -> list[int]:
-    return [len(part) for part in parts.values() if isinstance(part, list)]
+    return json.loads(json.dumps(figures, default=float))
 
 
 def _is_due(step: int, interval: int | None) -> bool:
-    return bool(interval and step % interval == 0)
+    return bool(step and interval and step % interval == 0)

@@ -1,10 +1,10 @@
-"""Turn Ctrl-C and SIGTERM into a stop at a moment when no work is lost."""
+"""Turn Ctrl-C, SIGTERM and a closed terminal into a stop at a moment when no work is lost."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,18 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._holds = 0
+        self.are_held = False  # a first signal is then only recorded, for `on_any_rank` to report
         self._process = os.getpid()
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Install our handler for SIGINT and SIGTERM, and restore the previous ones afterwards."""
+        """Install our handler, and restore the previous ones afterwards."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if os.name != "nt" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as by nohup
+            numbers.append(signal.SIGHUP)
         previous = {}
         if threading.current_thread() is threading.main_thread():  # Python allows it nowhere else
-            for number in signal.SIGINT, signal.SIGTERM:
-                previous[number] = signal.signal(number, self._receive)
+            previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
         finally:
@@ -42,12 +44,12 @@ class Signals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Inside this, a first signal is only recorded, for `on_any_rank` to report."""
-        self._holds += 1
+        were_held = self.are_held
+        self.are_held = True
         try:
             yield
         finally:
-            self._holds -= 1
+            self.are_held = were_held
 
     def on_any_rank(self) -> bool:
         """Has any rank had a signal? All ranks must ask, and they get the same answer."""
@@ -58,11 +60,12 @@ class Signals:
             os._exit(128 + number)
         earlier = self.received
         self.received = number
-        # A scheduler's SIGTERM may come twice, directly and through torchrun, so ignore a repeat.
-        # But SIGTERM after SIGINT is how torchrun passes on a second Ctrl-C, which stops at once.
-        if earlier == number == signal.SIGTERM:
+        # A scheduler's SIGTERM or a hang-up may come twice, directly and through torchrun. But
+        # SIGTERM after SIGINT is how torchrun passes on a second Ctrl-C, which stops at once.
+        if earlier is not None and signal.SIGINT not in (earlier, number):
             return
-        if earlier is not None or not self._holds:
+        if earlier is not None or not self.are_held:
             raise KeyboardInterrupt
-        if common.rank() == 0:  # not with print(), which this handler may have interrupted
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop without saving.\n")
+        if common.rank() == 0:
+            with suppress(OSError):  # not with print(), which this handler may have interrupted
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop unsaved.\n")

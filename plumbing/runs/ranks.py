@@ -1,4 +1,4 @@
-"""Start several CPU ranks on this machine, as torchrun would, for zero.py's demo."""
+"""Have one rank act for all, and start several CPU ranks for a demo, as torchrun would."""
 
 import json
 import os
@@ -10,9 +10,16 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
+import common
 from common import Row, UserError
 from plumbing.runs import folders
 from plumbing.runs.stopping import Signals, Stopped
+
+
+def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
+    """Rank 0 calls `work` while the others wait, and all get its result."""
+    [result] = common.divide(lambda _: [work(*args)], ["once"])  # a single item is rank 0's part
+    return result
 
 
 def on_cpu_ranks(main: Callable[[Any], Row], config: Any, script: str, count: int) -> Row:
