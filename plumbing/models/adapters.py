@@ -17,18 +17,12 @@ from plumbing.models.weights import stored_name
 
 Updates = dict[str, tuple[nn.Parameter, nn.Parameter, float]]  # A, B and scale, by layer
 
-UNSUPPORTED = "|".join(  # a pattern for PEFT's settings that turn on features we do not have
-    [
-        "use_(?!rslora).*",
-        "modules_to_save",
-        "lora_bias",
-        "layer_replication",
-        "trainable_token_indices",
-        "target_parameters",
-        "alora_invocation_tokens",
-        "(?!eva).*_config",
-    ]
+UNDERSTOOD = re.compile(  # PEFT's settings that we follow, or that change no logit
+    "peft_(type|version)|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode"
+    "|r|lora_alpha|lora_dropout|use_rslora|(rank|alpha|layers)_pattern|(target|exclude)_modules"
+    "|layers_to_transform|fan_in_fan_out|init_lora_weights|eva_config|megatron_core|qalora_.*"
 )
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others change the base model too
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -45,12 +39,13 @@ def _is_adapted(layer: nn.Module) -> bool:
     return all(hasattr(layer, name) for name in ("A", "B", "scale", "merged"))
 
 
-def peft_names(model: Transformer) -> dict[str, list[str]]:
-    """Our linear layers by their name in transformers. GPT-2's c_attn is q, k and v."""
+def peft_names(model: nn.Module) -> dict[str, list[str]]:
+    """The linear layers by their name in transformers. GPT-2's c_attn is our q, k and v."""
     names: dict[str, list[str]] = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) or _is_adapted(layer):
-            names.setdefault(stored_name(model, name), []).append(name)
+        if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D" or _is_adapted(layer):
+            theirs = stored_name(model, name) if isinstance(model, Transformer) else name
+            names.setdefault(theirs, []).append(name)
     return names
 
 
@@ -60,7 +55,10 @@ def _keys(layer: str) -> list[str]:
 
 
 def _matching(names: Iterable[str], targets: Iterable[str]) -> list[str]:
-    """The layers that `targets` select. As in PEFT, a target matches the end of a name."""
+    """The layers that `targets` select. As in PEFT, they are ends of names, or one pattern."""
+    if isinstance(targets, str):
+        pattern = "(?!lm_head).*" if targets == "all-linear" else targets
+        return [name for name in names if re.fullmatch(pattern, name)]
     endings = tuple(f".{target}" for target in targets)
     return [name for name in names if f".{name}".endswith(endings)]
 
@@ -68,8 +66,8 @@ def _matching(names: Iterable[str], targets: Iterable[str]) -> list[str]:
 # ---- Writing -----------------------------------------------------------------------------------
 
 
-def save_adapter(model: Transformer, folder: Path, base: str) -> None:
-    """Write only A and B, with the name of the `base` model that they belong to."""
+def save_adapter(model: Any, folder: Path | str, base: str) -> None:
+    """Write only A and B, and the name of their `base` model. `model` may be transformers' own."""
     names = peft_names(model)
     tensors = {}
     ranks = {}
@@ -94,11 +92,11 @@ def save_adapter(model: Transformer, folder: Path, base: str) -> None:
     first = next(iter(ranks))  # its rank and alpha are the defaults, and the patterns list the rest
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "CAUSAL_LM" if hasattr(model, "lm_head") else None,
         "base_model_name_or_path": base,
         "r": ranks[first],
         "lora_alpha": alphas[first],
-        "fan_in_fan_out": model.config.gpt2,
+        "fan_in_fan_out": model.config.model_type == "gpt2",
         "target_modules": targets,
         "rank_pattern": {name: r for name, r in ranks.items() if r != ranks[first]},
         "alpha_pattern": {name: a for name, a in alphas.items() if a != alphas[first]},
@@ -138,9 +136,16 @@ def read_updates(model: Transformer, source: str | Path) -> Updates:
         mismatch = f"does not fit this model; it is for {base}"
 
         names = peft_names(model)
-        expected = _matching(names, settings["target_modules"])  # the layers that it must have
-        if settings.get("layers_to_transform") is not None or settings.get("exclude_modules"):
-            expected = []  # it adapts only some of its targets
+        targets = _matching(names, settings["target_modules"])
+        is_partial = settings.get("layers_to_transform") is not None
+        expected = [] if is_partial or settings.get("exclude_modules") else targets
+
+        # With an update on the output layer, PEFT also stores that layer, and loads it again.
+        head = tensors.pop("base_model.model.lm_head.base_layer.weight", None)
+        if head is not None:
+            own: Any = model.lm_head.weight
+            own = own.read() if own.is_meta else own
+            require(torch.equal(own.to(head), head), f"the lm_head that it holds {mismatch}")
 
         updates: Updates = {}
         for theirs, ours in names.items():
@@ -148,6 +153,7 @@ def read_updates(model: Transformer, source: str | Path) -> Updates:
             if A_key not in tensors and theirs not in expected:
                 continue
             require(A_key in tensors and B_key in tensors, f"it lacks {theirs}, so it {mismatch}")
+            require(theirs in targets, f"it holds {theirs}, which is not in its target_modules")
             A = nn.Parameter(tensors.pop(A_key).float())
             B = nn.Parameter(tensors.pop(B_key).float())
             outputs, inputs = model.get_parameter(f"{ours[0]}.weight").shape
@@ -163,9 +169,10 @@ def read_updates(model: Transformer, source: str | Path) -> Updates:
 def _read_settings(source: str) -> Row:
     settings = files.read_json(model_file(source, "adapter_config.json", needed=True))
     require(settings["peft_type"] == "LORA", f"{settings['peft_type']} is not LoRA")
-    refused = [key for key, value in settings.items() if value and re.fullmatch(UNSUPPORTED, key)]
-    # These initializations change the base model's weights too.
-    refused += re.findall("pissa|olora|lora_ga", str(settings.get("init_lora_weights")))
+    turned_on = [key for key, value in settings.items() if value and value != "none"]
+    refused = [key for key in turned_on if not UNDERSTOOD.fullmatch(key)]
+    if settings.get("init_lora_weights", True) not in PLAIN_STARTS:
+        refused.append(f"{settings['init_lora_weights']} as init_lora_weights")
     require(not refused, f"it uses {', '.join(refused)}, which is not supported")
     return settings
 

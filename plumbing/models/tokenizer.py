@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import tiktoken
@@ -26,15 +27,30 @@ _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 def split_pattern(spec: Row) -> str:
     """The one regular expression that cuts text into words as tokenizer.json's steps do."""
     words = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?[^\s\p{L}\p{N}]+|"
-    if "merges" in spec["model"]:
-        match _steps(spec, "pre_tokenizer", "pretokenizers"):
-            case [{"type": "ByteLevel", "add_prefix_space": False}]:  # GPT-2
-                return words + r" ?\p{N}+|\s+(?!\S)|\s+"
-            case [{"individual_digits": True}, {"type": "ByteLevel", "add_prefix_space": False}]:
-                return words + r"\p{N}|\s+(?![^\s\p{N}])|\s+"  # SmolLM2 sets each digit apart
-            case [{"pattern": {"Regex": regex}}, {"type": "ByteLevel", "use_regex": False}]:
-                return regex  # Llama 3 and Qwen
-    raise UserError("tokenizer.json is not byte-level BPE as in GPT-2, SmolLM2, Llama 3 or Qwen")
+    match _steps(spec, "pre_tokenizer", "pretokenizers"):
+        case [*first, {"type": "ByteLevel", "add_prefix_space": False} as last]:
+            match first, last.get("use_regex", True):
+                case [], True:  # GPT-2
+                    return words + r" ?\p{N}+|\s+(?!\S)|\s+"
+                case [{"individual_digits": True}], True:  # SmolLM2 sets each digit apart
+                    return words + r"\p{N}|\s+(?![^\s\p{N}])|\s+"
+                case [{"pattern": {"Regex": regex}, "behavior": "Isolated"}], False:  # Llama, Qwen
+                    return rf"{regex}|(?:(?!{regex})[\s\S])+"  # what it skips is a word too
+    raise UserError("the pre_tokenizer is not byte-level BPE as in GPT-2, SmolLM2, Llama 3 or Qwen")
+
+
+def _refuse(settings: Row, keys: Iterable[str], whose: str) -> None:
+    for key in keys:
+        require(not settings.get(key), f"{key} is not supported, and {whose} has it")
+
+
+def _merged(word: str, order: dict[tuple[str, ...], int]) -> list[str]:
+    """BPE: from single characters, keep joining the two neighbours whose merge is listed first."""
+    parts = list(word)
+    while listed := [(order[pair], i) for i, pair in enumerate(pairwise(parts)) if pair in order]:
+        _, i = min(listed)
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return parts
 
 
 def _steps(spec: Row, stage: str, plural: str) -> list[Row]:
@@ -67,6 +83,7 @@ class Tokenizer:
         self.template_kwargs: Row = {}
 
         pattern = split_pattern(spec)
+        _refuse(settings, ["add_prefix_space", "split_special_tokens"], "tokenizer_config.json")
         self.forms = [step["type"] for step in _steps(spec, "normalizer", "normalizers")]
         require(set(self.forms) <= {"NFC"}, f"the normalizers {self.forms} are not supported")
         self._read_added_tokens()
@@ -77,6 +94,11 @@ class Tokenizer:
         tokens = list(self.spec["added_tokens"])
         for number, token in self.settings.get("added_tokens_decoder", {}).items():
             tokens.append(token | {"id": int(number)})
+        for token in tokens:
+            word = token["content"]
+            _refuse(token, ["lstrip", "rstrip", "single_word"], f"the token {word}")
+            if self.forms and not unicodedata.is_normalized("NFD", word):  # it has two spellings
+                _refuse(token, ["normalized"], f"the token {word}")
         self.added = {token["content"]: token["id"] for token in tokens}
         self.added_regex = _any_of(self.added)
 
@@ -86,16 +108,39 @@ class Tokenizer:
 
         self.bos: Ids = []
         for step in _steps(self.spec, "post_processor", "processors"):
-            first = step.get("single", [{}])[0]
-            if "SpecialToken" in first:
-                self.bos.append(self.added[first["SpecialToken"]["id"]])
+            match step.get("single", step["type"]):
+                case [{"SpecialToken": token}, {"Sequence": _}]:
+                    self.bos.append(self.added[token["id"]])
+                case [{"Sequence": _}] | "ByteLevel":
+                    pass
+                case _:
+                    raise UserError("tokenizer.json's post_processor adds more than a BOS token")
 
     def _read_vocabulary(self, pattern: str) -> None:
+        model = self.spec["model"]
+        vocab = model["vocab"]
+        require("merges" in model, f"tokenizer.json has {model.get('type')}, not byte-level BPE")
+        known = {"type", "vocab", "merges", "ignore_merges", "fuse_unk"}
+        if BYTE_OF.keys() <= vocab.keys():  # then no text is unknown
+            known |= {"unk_token", "byte_fallback"}
+        _refuse(model, model.keys() - known, "tokenizer.json")
+
+        # tiktoken has no list of merges. It joins any two parts that make a token, lowest id first.
+        # That gives the same ids if the list is in that order, and each token is one that it makes.
+        merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+        made = [vocab[left + right] for left, right in merges]
+        require(made == sorted(made), "tokenizer.json's merges are not in the order of their ids")
+        order = {pair: i for i, pair in enumerate(merges)}
+        self.bytes: dict[int, bytes] = {}
         ranks = {}
-        for word, number in self.spec["model"]["vocab"].items():
-            if word not in self.added:
-                ranks[bytes(BYTE_OF[char] for char in word)] = number
-        self.bytes = {number: word for word, number in ranks.items()}
+        for word, number in vocab.items():
+            if word in self.added and (word.isascii() or set(word) - BYTE_OF.keys()):
+                continue  # only `added_regex` finds it
+            self.bytes[number] = bytes(BYTE_OF[char] for char in word)
+            parts = len(_merged(word, order))
+            if parts == 1 or model.get("ignore_merges"):  # which looks a whole word up first
+                require(parts != 2, f"tokenizer.json's merges lack {word}")
+                ranks[self.bytes[number]] = number
         self.bytes |= {number: word.encode() for word, number in self.added.items()}
         self.vocab_size = max(self.bytes) + 1
 
@@ -109,6 +154,8 @@ class Tokenizer:
         for key, token in self.settings.items():
             if key.endswith("_token") and isinstance(token, str | dict):
                 named[key] = token if isinstance(token, str) else token["content"]
+                is_known = named[key] in self.added or named[key] in self.spec["model"]["vocab"]
+                require(is_known or not token, f"tokenizer.json lacks the {key}, {named[key]}")
 
         source = self.settings.get("chat_template")
         if isinstance(source, list):  # several, by name

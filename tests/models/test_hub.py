@@ -1,5 +1,7 @@
 """Models from the hub: served, missing, gated, and out of reach."""
 
+import shutil
+import socket
 import threading
 from functools import partial
 from hashlib import sha1
@@ -13,9 +15,29 @@ from helpers import run_script
 
 import common
 from plumbing import pretrained
+from plumbing.models.hub import _is_out_of_reach
 
 COMMIT = "0" * 40
 REFUSALS = {"missing": (404, "RepoNotFound"), "gated": (401, "GatedRepo")}
+
+
+def point_at(port, monkeypatch):
+    endpoint = f"http://127.0.0.1:{port}"
+    for name, fixed in [
+        ("hf_hub_url", dict(endpoint=endpoint)),
+        ("hf_hub_download", dict(endpoint=endpoint, token=False)),
+        ("get_hf_file_metadata", dict(token=False)),
+    ]:
+        monkeypatch.setattr(huggingface_hub, name, partial(getattr(huggingface_hub, name), **fixed))
+    _is_out_of_reach.cache_clear()
+
+
+def put_in_cache(folder, cache, name):
+    """As a download of the whole repository leaves it, with no note of the files that it lacks."""
+    cached = cache / f"models--a--{name}"
+    shutil.copytree(folder, cached / "snapshots" / COMMIT)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(COMMIT)
 
 
 @pytest.fixture
@@ -44,14 +66,13 @@ def hub(tiny, tmp_path, monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever).start()
-        local = dict(endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path)
-        download = partial(huggingface_hub.hf_hub_download, **local, token=False)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        point_at(server.server_port, monkeypatch)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
         yield failing
         server.shutdown()
+    _is_out_of_reach.cache_clear()
 
 
 def test_a_model_comes_from_a_mirror_that_lists_nothing(hub, tiny):
@@ -78,12 +99,35 @@ def test_a_file_that_the_hub_fails_to_serve_is_not_taken_for_absent(hub, file):
 
 
 def test_offline_a_cached_model_loads_and_another_is_named(tiny, sums, tmp_path):
-    cached = tmp_path / "models--a--cached"
-    pretrained.save(*pretrained.load(tiny), cached / "snapshots" / COMMIT)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(COMMIT)
+    put_in_cache(tiny, tmp_path, "cached")
     offline = dict(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     settings = dict(data=sums, max_steps=0, output_dir=tmp_path / "run")
     refused = run_script("lora.py", settings | {"model": "a/other"}, **offline)
     assert "model a/other" in refused.stderr and "connection" in refused.stderr
     assert run_script("lora.py", settings | {"model": "a/cached"}, **offline).returncode == 0
+
+
+@pytest.mark.parametrize("has_network", [True, False])
+def test_a_cached_model_loads_with_no_token_or_network_and_no_retry(
+    hub, tiny, tmp_path, monkeypatch, has_network
+):
+    put_in_cache(tiny, tmp_path, "gated")
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with socket.socket() as deaf:  # a port of our own, on which nothing listens
+        deaf.bind(("127.0.0.1", 0))
+        if not has_network:
+            point_at(deaf.getsockname()[1], monkeypatch)
+        cached, _ = pretrained.load("a/gated")
+    torch.testing.assert_close(cached.state_dict(), pretrained.load(tiny)[0].state_dict())
+    assert not waits
+
+
+def test_a_reward_model_comes_from_the_hub(hub, tiny, tmp_path):
+    body, tokenizer = pretrained.load(tiny)
+    head = {"weight": torch.randn(1, 16), "bias": torch.randn(1)}
+    pretrained.save_reward_model(body, head, tokenizer, tmp_path / "reward")
+    put_in_cache(tmp_path / "reward", tmp_path, "gated")
+    torch.testing.assert_close(pretrained.load_reward_model("a/gated")[1], head)
+    with pytest.raises(common.UserError, match="a/tiny holds no trained reward model.*neither"):
+        pretrained.load_reward_model("a/tiny")

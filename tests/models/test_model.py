@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import ROOT, gradients, plain_logps
+from safetensors.torch import load_file, save_file
 
 import common
 from plumbing import files, pretrained
@@ -176,6 +177,16 @@ def test_gpt2_small_has_its_published_size():
     [
         ({"model_type": "mistral"}, "model_type mistral is not one of"),
         ({"rope_scaling": {"type": "yarn"}}, "RoPE type yarn"),
+        ({"rope_scaling": {"type": "yarn"}, "rope_parameters": {"rope_theta": 1e6}}, "type yarn"),
+        ({"rope_parameters": LLAMA3 | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"sliding_window": 4}, "sliding_window = 4"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"a_setting_of_next_year": 2}, "a_setting_of_next_year = 2"),
+        ({"num_hidden_layers": 1}, "no place for layers.1"),
         ({"hidden_act": "relu"}, "hidden_act = relu"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"num_hidden_layers": 3}, "holds model.layers.2"),
@@ -187,6 +198,59 @@ def test_a_model_that_we_would_get_wrong_is_refused(tiny, tmp_path, changes, mes
     edit_config(tmp_path, **changes)
     with pytest.raises(common.UserError, match=message):
         pretrained.load(str(tmp_path))
+
+
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+
+
+def assert_same_logits(folder):
+    ours, _ = pretrained.load(str(folder))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.randint(ours.config.vocab_size, (2, 80))
+    torch.testing.assert_close(ours.logits(ours(ids)), theirs(ids).logits, atol=3e-5, rtol=1e-5)
+    return ours
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_tied_head_that_the_file_holds_is_kept_if_it_differs(tiny_bytes, tmp_path, shift):
+    shutil.copytree(tiny_bytes, tmp_path, dirs_exist_ok=True)
+    embedding = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+    add_tensors(tmp_path, {"lm_head.weight": embedding.roll(shift, 0)})
+    ours = assert_same_logits(tmp_path)
+    assert (ours.lm_head.weight is ours.embed_tokens.weight) == (shift == 0)
+    pretrained.save(ours, byte_tokenizer(), tmp_path / "saved")
+    assert torch.equal(assert_same_logits(tmp_path / "saved").lm_head.weight, ours.lm_head.weight)
+
+
+@pytest.mark.parametrize("key", ["lm_head.bias", "model.layers.0.self_attn.q_proj.weight_scale"])
+def test_a_tensor_that_we_would_ignore_is_refused(tiny, tmp_path, key):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    add_tensors(tmp_path, {key: torch.ones(9)})
+    with pytest.raises(common.UserError, match=f"no place for {key.removeprefix('model.')}"):
+        pretrained.load(str(tmp_path))
+
+
+def test_an_old_gpt2_with_buffers_and_no_epsilon_loads(tmp_path):
+    transformers.GPT2LMHeadModel(FAMILIES["gpt2"]()).save_pretrained(tmp_path)
+    files.write_json(tmp_path / "tokenizer.json", byte_tokenizer().spec)
+    config = files.read_json(tmp_path / "config.json") | {"n_ctx": 1024, "_num_labels": 1}
+    del config["layer_norm_epsilon"]
+    files.write_json(tmp_path / "config.json", config)
+    buffers = [f"transformer.h.0.attn.{name}" for name in ("bias", "masked_bias")]
+    add_tensors(tmp_path, {key: torch.ones(1) for key in [*buffers, "v_head.summary.bias"]})
+    assert_same_logits(tmp_path)
+
+
+def test_rope_scaling_wins_over_rope_parameters(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, rope_scaling=LLAMA3, rope_parameters={"rope_theta": 100.0})
+    assert assert_same_logits(tmp_path).config.rope_scaling
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_default_setting_of_transformers_is_known(family):
+    assert parse_config(FAMILIES[family]().to_dict()).hidden_size == 32
 
 
 def test_cut_weights_are_refused(tiny, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from helpers import ROOT
 from reading import read_one
-from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
 import common
@@ -166,6 +166,84 @@ def test_other_kinds_of_tokenizer_are_refused(model):
     theirs.pre_tokenizer = pre.Metaspace()
     with pytest.raises(common.UserError, match="not byte-level BPE"):
         ours(theirs)
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word", "normalized"])
+def test_an_added_token_that_matches_other_text_is_refused(flag):
+    theirs = reference("qwen")
+    theirs.add_tokens([AddedToken("<é>", **{"normalized": False, flag: True})])
+    with pytest.raises(common.UserError, match=f"{flag} is not supported.*<é>"):
+        ours(theirs)
+
+
+BYTES = tokenizing.byte_tokenizer().spec
+SPLIT = {"type": "Split", "pattern": {"Regex": "[ab]+"}, "behavior": "Isolated", "invert": False}
+BARE = BYTES["pre_tokenizer"] | {"use_regex": False}
+ADD_END = {"single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<|end|>"}}]}
+
+
+def with_merges(words, merges, **more):
+    vocab = BYTES["model"]["vocab"] | {word: i for i, word in enumerate(words, 256)}
+    return {"added_tokens": [], "model": {"type": "BPE", "vocab": vocab, "merges": merges} | more}
+
+
+def steps(*parts):
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": list(parts)}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        (with_merges(["ab", "bc"], ["b c", "a b"]), {}, "merges are not in the order"),
+        (with_merges(["ab"], [], ignore_merges=True), {}, "merges lack ab"),
+        (with_merges([], [], dropout=0.1), {}, "dropout"),
+        (with_merges([], [], end_of_word_suffix="</w>"), {}, "end_of_word_suffix"),
+        (with_merges([], [], vocab={"a": 0}, unk_token="a"), {}, "unk_token"),
+        (steps(BARE), {}, "pre_tokenizer"),
+        (steps(SPLIT | {"behavior": "Removed"}, BARE), {}, "pre_tokenizer"),
+        (steps(SPLIT, BARE | {"add_prefix_space": True}), {}, "pre_tokenizer"),
+        ({"post_processor": {"type": "TemplateProcessing"} | ADD_END}, {}, "post_processor"),
+        ({"post_processor": {"type": "RobertaProcessing"}}, {}, "post_processor"),
+        ({}, {"add_prefix_space": True}, "add_prefix_space"),
+        ({}, {"split_special_tokens": True}, "split_special_tokens"),
+        ({}, {"eos_token": "</s>"}, "lacks the eos_token, </s>"),
+    ],
+)
+def test_a_setting_that_would_give_other_tokens_is_refused(changes, settings, message):
+    with pytest.raises(common.UserError, match=message):
+        tokenizing.Tokenizer(BYTES | changes, settings)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_merges_that_were_written_by_hand_give_the_same_ids(seed):
+    """Some of their tokens can never be made, and the pattern skips every c."""
+    rng = random.Random(seed)
+    merges = {}
+    for _ in range(12):
+        left, right = rng.choices([*"abc", *merges], k=2)
+        merges.setdefault(left + right, [left, right])
+    spec = BYTES | with_merges([*merges, "ccccca"], list(merges.values()))
+    if seed % 2:
+        spec |= steps(SPLIT, BARE)
+    mine, theirs = tokenizing.Tokenizer(spec, {}), Tokenizer.from_str(json.dumps(spec))
+    for text in ["ccccca", *merges, *("".join(rng.choices("abc", k=9)) for _ in range(100))]:
+        assert mine.encode(text) == theirs.encode(text).ids
+
+
+def test_an_added_token_does_not_hide_the_word_that_is_spelled_like_it():
+    theirs = reference("gpt2")
+    theirs.add_tokens(["Ġthe"])
+    assert ours(theirs).encode("of the Ġthe") == theirs.encode("of the Ġthe").ids
+
+
+def test_a_vocabulary_that_lists_every_split_as_llama_3_does():
+    spec = json.loads(reference("llama3").to_str())
+    vocab = spec["model"]["vocab"]
+    splits = [[w[:i], w[i:]] for w in sorted(vocab, key=vocab.get) for i in range(1, len(w))]
+    spec["model"]["merges"] = [pair for pair in splits if set(pair) <= vocab.keys()]
+    spec["model"]["ignore_merges"] = True
+    theirs = Tokenizer.from_str(json.dumps(spec))
+    assert ours(theirs).encode(TEXT) == theirs.encode(TEXT, add_special_tokens=False).ids
 
 
 def test_a_token_listed_only_in_the_settings_has_its_id(tmp_path):
