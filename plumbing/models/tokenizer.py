@@ -154,8 +154,8 @@ class Tokenizer:
         for key, token in self.settings.items():
             if key.endswith("_token") and isinstance(token, str | dict):
                 named[key] = token if isinstance(token, str) else token["content"]
-                is_known = named[key] in self.added or named[key] in self.spec["model"]["vocab"]
-                require(is_known or not token, f"tokenizer.json lacks the {key}, {named[key]}")
+        for word in named["bos_token"], named["eos_token"]:
+            require(not word or word in self.added, f"tokenizer.json's added_tokens lack {word}")
 
         source = self.settings.get("chat_template")
         if isinstance(source, list):  # several, by name

@@ -206,7 +206,7 @@ def steps(*parts):
         ({"post_processor": {"type": "RobertaProcessing"}}, {}, "post_processor"),
         ({}, {"add_prefix_space": True}, "add_prefix_space"),
         ({}, {"split_special_tokens": True}, "split_special_tokens"),
-        ({}, {"eos_token": "</s>"}, "lacks the eos_token, </s>"),
+        ({}, {"eos_token": "</s>"}, "added_tokens lack </s>"),
     ],
 )
 def test_a_setting_that_would_give_other_tokens_is_refused(changes, settings, message):
