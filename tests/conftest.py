@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from itertools import product
 
@@ -8,7 +9,9 @@ from helpers import write_jsonl
 import common
 import r1
 from plumbing import pretrained
-from plumbing.models.tokenizer import byte_tokenizer
+from plumbing.models.tokenizer import byte_tokenizer, from_toy
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL's trainers report their use
 
 
 @pytest.fixture(scope="session")
@@ -71,14 +74,13 @@ def r1_settings(tiny_bytes, tmp_path_factory):
     (folder / "reward.py").write_text(
         "def ones(completions, **_):\n    return [text.count('1') for text in completions]\n"
     )
-    tokenizer = byte_tokenizer()
-    added = tokenizer.spec["added_tokens"]
-    for word in r1.WORDS:
-        added.append(added[0] | {"id": 256 + len(added), "content": word, "special": False})
+    tokenizer = from_toy(common.Tokenizer(words=r1.WORDS))
     torch.manual_seed(0)
-    model = common.Transformer(common.ModelConfig(256 + len(added), 32, 32, 1, 2))
+    model = common.Transformer(common.ModelConfig(tokenizer.vocab_size, 32, 32, 1, 2))
     pretrained.save(model, tokenizer, folder / "random")
-    config = r1.Config(f"{folder}/random", "cold-start", write_jsonl(folder / "a.jsonl", guesses))
+    config = r1.Config(
+        f"{folder}/random", write_jsonl(folder / "a.jsonl", guesses), stage="cold-start"
+    )
     config.sft_epochs, config.sft_learning_rate, config.eval_size = 40, 0.01, 0
     r1.train(replace(config, output_dir=f"{folder}/base"))
     return dict(

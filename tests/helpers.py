@@ -96,14 +96,14 @@ def assert_same_update(a, b, settings):
 
 def interrupt(monkeypatch, stage, step):
     """Make the run stop dead as it is about to log this step of this stage."""
-    log = Run.log
+    log = Run.end_step
 
     def dying(self, record):
         if (record.get("stage"), record["step"]) == (stage, step):
             raise KeyboardInterrupt
         log(self, record)
 
-    monkeypatch.setattr(Run, "log", dying)
+    monkeypatch.setattr(Run, "end_step", dying)
 
 
 def gradients(model, loss):

@@ -26,7 +26,7 @@ def read(
     parts: dict[str, Part], eval_size: int | None
 ) -> tuple[dict[str, Sequence[Any]], dict[str, list[Any]]]:
     """Each part's rows to train on and to test on. None trains on a prompt that any tests on."""
-    files = {}
+    files: dict[str, File] = {}
     held = {}
     for name, part in parts.items():
         # Only the first file may give the model a chat template, or the earlier ones would differ.

@@ -1,13 +1,13 @@
 """Write what a run leaves for its user: the log, the model and the summary."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from common import Row
 from plumbing import files, pretrained
@@ -48,11 +48,15 @@ def write_model(folder: Path, model: Any, tokenizer: Any, base: Any, is_trained:
     body = getattr(model, "body", model)
     if adapters.has_adapter(body):
         with files.replacing(folder / "adapter") as draft:
-            adapters.save_adapter(body, draft, base=base)
+            # PEFT may open the adapter from any directory.
+            place = os.path.abspath(base) if base and os.path.isdir(base) else base
+            adapters.save_adapter(body, draft, base=place)
+            pretrained.save_tokenizer(tokenizer, draft)
     with files.replacing(folder / "model") as draft:
-        pretrained.save(body, tokenizer, draft)
         if body is not model and is_trained:  # a random head must not pass for a reward model
-            save_file(model.head.state_dict(), draft / "reward_head.safetensors")
+            pretrained.save_reward_model(body, model.head.state_dict(), tokenizer, draft)
+        else:
+            pretrained.save(body, tokenizer, draft)
 
 
 def copy_model(source: Path, folder: Path) -> None:

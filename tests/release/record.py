@@ -63,14 +63,14 @@ def record_numbers(names):
 def train_and_stop(case, settings):
     """Stop dead as the last step is about to be logged, or a sweep's second run."""
     last = (cases.STOPPED_IN_STAGE.get(case), 2 if case == "scaling" else settings["max_steps"])
-    log = Run.log
+    log = Run.end_step
 
     def log_or_stop(self, record):
         if (record.get("stage"), record["step"]) == last:
             raise KeyboardInterrupt
         log(self, record)
 
-    with mock.patch.object(Run, "log", log_or_stop), suppress(KeyboardInterrupt):
+    with mock.patch.object(Run, "end_step", log_or_stop), suppress(KeyboardInterrupt):
         train(case, settings)
     assert not Path(case, "summary.json").exists(), f"{case} was not stopped"
 
