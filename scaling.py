@@ -241,7 +241,8 @@ def train(config: Config) -> Row:
         # 1. Get (N, D, loss) for many small runs: read them from a table, or train them.
         sweep: Sweep | None = None
         if config.table:
-            runs = tables.read_table(config)
+            columns = {key: getattr(config, f"{key}_column") for key in tables.COLUMNS}
+            runs = tables.read_table(str(config.table), columns)
             count = len(runs)
         else:
             sweep = Sweep(config, device, out)

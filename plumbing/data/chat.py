@@ -9,7 +9,7 @@ from typing import Any
 from common import Ids, Row, UserError
 from plumbing.data import turns
 from plumbing.data.layouts import Record
-from plumbing.data.report import BadRow, Report
+from plumbing.data.report import BadRow, Report, Unsuitable
 from plumbing.models.tokenizer import Tokenizer
 
 _PLACEHOLDER = "\0"  # stands in for a message's text, to see where the template puts it
@@ -35,14 +35,26 @@ class Chat:
 
     def prompt(self) -> Ids:
         """The ids after which the model's reply begins, in SFT, DPO and RL alike."""
+        if self.record.is_rendered:
+            return self._rendered_prompt(str(self.record.text))
         if self.record.text is not None:
             return self.tokenizer.bos + self._encode(self._escape(self.record.text))
         self._check_rendered(self.messages, trained=[])
         self._prompt_text = self._render(self.messages, add_generation_prompt=True)
         return self._encode(self._prompt_text)
 
+    def _rendered_prompt(self, text: str) -> Ids:
+        if len(self.record.prompt) > 1 or len(self.record.columns["prompt"]) > 1:
+            raise BadRow("a rendered prompt, to which no system prompt or context can be added")
+        if without_stop(self.tokenizer, text) != text:
+            raise BadRow("a prompt that was rendered without add_generation_prompt=True")
+        return encode_rendered(self.tokenizer, text)
+
     def reply(self, reply: Row) -> Ids:
         """The ids of a reply, with its stop token. Call `prompt()` first."""
+        require_wanted(reply)
+        if self.record.is_rendered:  # its reply may have been rendered too
+            reply = reply | {"content": without_stop(self.tokenizer, reply["content"])}
         if self.record.text is not None:
             self.report.note_unused_keys(reply.keys() - {"role", "content"})
             return self._encode(self._escape(reply["content"])) + self.tokenizer.stop_ids[:1]
@@ -150,10 +162,8 @@ class Chat:
         if "</think>" in content and "</think>" not in text:  # the template deleted the reasoning
             reasoning, tag, _ = content.rpartition("</think>")
             text = reasoning + tag + text
-        if messages[-1].get("tool_calls") and re.search(r'(arguments|parameters)": "{', text):
-            self.report.note("with tool arguments in a string, which this template quotes again")
-        if _opens_reasoning(prompt) and "</think>" not in text:
-            self.report.note("with no reasoning in the reply, though the template opens <think>")
+        if _opens_reasoning(prompt) and "think>" not in text:  # the reply has no reasoning
+            text = "\n</think>\n\n" + text
         return self._until_stop(_without_opened_tag(prompt, text))
 
     def _until_stop(self, text: str) -> str:
@@ -191,8 +201,6 @@ class Chat:
             unused = self.cache[kind]
             if "content" in unused:
                 raise BadRow(f"the role {turn['role']}, which the chat template leaves out there")
-            if "tool_calls" in unused and not turn["content"].strip():
-                raise BadRow("tool_calls or a function_call, which the chat template leaves out")
             self.report.note_unused_keys(unused)
 
         if self.variables.get("tools"):
@@ -201,7 +209,7 @@ class Chat:
                 without_tools = self._render(messages, tools=None)
                 self.cache["uses tools"] = with_tools != without_tools
             if not self.cache["uses tools"]:
-                self.report.note("with tools, which the chat template does not use")
+                raise BadRow("tools, which the chat template leaves out (--ignore-columns tools)")
 
     def _unused_keys(self, messages: list[Row], index: int) -> list[str]:
         """The keys of one message that make no difference to the text."""
@@ -242,8 +250,41 @@ class Chat:
         return escaped
 
 
+def require_wanted(reply: Row) -> None:
+    if reply.get("weight") == 0:
+        raise Unsuitable("a reply with the weight 0")
+
+
+def template_marks(tokenizer: Tokenizer) -> tuple[tuple[str, ...], str]:
+    """What a text may begin with once the template has rendered it, and what ends a user's turn."""
+    if not tokenizer.template:  # it can only be another model's, which this one is to learn
+        return tuple(word for word, i in tokenizer.added.items() if i in tokenizer.control), ""
+    text = tokenizer.render([turns.message("user", _PLACEHOLDER)], add_generation_prompt=True)
+    before, _, after = text.partition(_PLACEHOLDER)
+    openings = [piece for piece in tokenizer.added_regex.split(before) if piece.strip()]
+    closings = [piece for piece in tokenizer.added_regex.split(after) if piece.strip()]
+    count = 2 if tokenizer.bos else 1  # the BOS token may have been left for the tokenizer to add
+    return tuple(openings[:count]), "".join(closings[:1])
+
+
+def encode_rendered(tokenizer: Tokenizer, text: str) -> Ids:
+    """The template wrote this text's control tokens, and perhaps its BOS token."""
+    ids = tokenizer.encode(text, control=True)
+    has_bos = ids[: len(tokenizer.bos)] == tokenizer.bos
+    return ids if has_bos else tokenizer.bos + ids
+
+
+def without_stop(tokenizer: Tokenizer, text: str) -> str:
+    """`text` without the stop token that it may spell at its end."""
+    for stop_id in tokenizer.stop_ids:
+        stop = tokenizer.decode([stop_id], control=True)
+        if stop_id in tokenizer.control and text.rstrip().endswith(stop):
+            return text.rstrip().removesuffix(stop)
+    return text
+
+
 def encode_trace(tokenizer: Tokenizer, prompt: Ids, completion: str) -> Ids:
-    """The ids that follow `prompt` for a completion of r1.py, whose tags no template may change."""
+    """The ids that follow `prompt` for a reasoning trace, whose tags no template may change."""
     prompt_end = tokenizer.decode(prompt[-16:])  # enough to see whether it opens <think>
     text = _without_opened_tag(prompt_end, completion)
     return tokenizer.encode_reply(tokenizer.space + text)

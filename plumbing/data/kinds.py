@@ -7,7 +7,7 @@ from typing import Any, Literal
 from common import Ids, Row
 from plumbing import answers
 from plumbing.data import layouts, traces, turns
-from plumbing.data.chat import encode_trace
+from plumbing.data.chat import encode_rendered, encode_trace, require_wanted, without_stop
 from plumbing.data.layouts import Record
 from plumbing.data.reader import Entry, File, Reader
 from plumbing.data.report import BadRow, Unsuitable
@@ -36,7 +36,7 @@ class Problems(Reader):
     def encode(self, record: Record) -> Entry:
         self.require_prompt(record)
         self._require_gold(record)
-        row = record.row | {"prompt": record.raw_prompt}
+        row = record.original | {"prompt": record.raw_prompt}
         if record.answer is not None:
             row["answer"] = record.answer
         prompt = self.chat(record).prompt()
@@ -85,32 +85,22 @@ class Reasoning(Problems):
 
     plain = "none"
     rounds_up = True
-    is_general: bool = False  # whether the file is --general-data or --general-prompts
+    is_general: bool = False  # whether the file's rows need no reasoning
 
     def options(self) -> layouts.Options:
-        return replace(super().options(), system="")  # the script adds its own
+        options = replace(super().options(), system="")  # the script adds its own
+        return replace(options, named={}) if self.is_general else options
 
-    def parse(self, row: Row, options: layouts.Options) -> Record:
-        """The same --*-column flags serve files of problems and files of traces.
-
-        So a flag that is meant for the other kind of file is ignored where a row lacks its column.
-        """
-        if self.is_general:
-            return super().parse(row, layouts.Options())
-        optional = ["completion_column"]
-        if self.needs == "completion":
-            optional = ["prompt_column", "answer_column"]
-        for flag in optional:
-            name = getattr(options, flag)
-            if name and layouts.cell(row, name) is None:
-                options = replace(options, **{flag: None})  # type: ignore[arg-type]
-        return super().parse(row, options)
+    def optional_columns(self) -> list[str]:
+        return ["prompt", "answer"] if self.needs == "completion" else ["completion"]
 
     def parts(self) -> list[str]:
         return ["prompt", "reply" if self.needs == "completion" else "answer"]
 
     def encode(self, record: Record) -> Entry:
         self.require_prompt(record)
+        if record.is_rendered:  # the script puts the question into a prompt of its own
+            raise BadRow("a prompt that a chat template has rendered: give the bare question")
         self._require_gold(record)
         completion = self._completion(record)
         answer = record.answer
@@ -118,7 +108,7 @@ class Reasoning(Problems):
             answer = ""
         elif turns.is_text(answer):
             answer = str(answer)
-        row: Row = record.row | {
+        row: Row = record.original | {
             "prompt": traces.question(record.prompt),
             "answer": answer,
             "completion": completion,
@@ -158,7 +148,8 @@ class Reasoning(Problems):
         if not record.reply or not completion:
             detail = f"no completion, or no worked solution, among {list(record.row)}"
             raise BadRow("no completion", detail)
-        used = {"role", "content", *traces.REASONING_KEYS}
+        require_wanted(record.reply)
+        used = {"role", "content", "weight", *traces.REASONING_KEYS}
         self.report.note_unused_keys(record.reply.keys() - used)
         return completion
 
@@ -173,7 +164,7 @@ class Pairs(Reader):
         if record.ranking_error:
             raise record.ranking_error
         if len(record.ranking) < 2:
-            raise self.no_column("chosen and rejected", record)
+            raise self.no_column("chosen and rejected", record, "chosen", "rejected")
         chosen = record.ranking[0]
         rejected = record.ranking[-1]
         if chosen == rejected:
@@ -239,6 +230,12 @@ class Demonstrations(Reader):
             spans.append(self.make(prompt, rest, is_target))
         return spans
 
+    def divide(self, record: Record, entry: Entry) -> list[Entry]:
+        """Each sequence of a long document is a row, so that a batch stays small."""
+        if not record.is_document:
+            return [entry]
+        return [(pieces, (len(pieces),)) for pieces in self.sequences(*entry)]
+
     def sequences(self, pieces: list[Ids], extra: tuple[int, ...]) -> list[list[Ids]]:
         """`extra` is how many pieces each sequence has."""
         remaining = iter(pieces)
@@ -261,20 +258,35 @@ class Demonstrations(Reader):
         if is_blank(text) or not turns.is_text(text):
             raise BadRow("an empty text")
 
+        record.is_document = True
         record.text = str(text)
         record.columns |= {"prompt": ["text"], "reply": [], "variables": []}
-        if self.tokenizer.escape(record.text) != record.text:
-            self.report.note_control_tokens()
-        ids = self.tokenizer.bos + self.tokenizer.encode_reply(record.text)
+        ids = self._document_ids(record.text)
         if len(ids) < 2:
             raise BadRow("no token to predict")
-        return [[ids[:1], ids[1:]]]
+
+        # A sequence begins with the last token of the one before, so every token is predicted once.
+        step = max(1, self.max_length - 1)
+        return [[[ids[i]], ids[i + 1 : i + 1 + step]] for i in range(0, len(ids) - 1, step)]
+
+    def _document_ids(self, text: str) -> Ids:
+        if self.is_rendered(text):
+            ids = encode_rendered(self.tokenizer, text)
+            has_stop = set(ids[1:]) & set(self.tokenizer.stop_ids)
+            return ids if has_stop else ids + self.tokenizer.stop_ids[:1]
+        body = without_stop(self.tokenizer, text)
+        if self.tokenizer.escape(body) != body:
+            self.report.note_control_tokens()
+        return self.tokenizer.bos + self.tokenizer.encode_reply(body)
 
     def _replies(self, record: Record) -> list[list[Ids]]:
+        if record.reply and record.has_prompt() and record.first_trained == len(record.prompt):
+            self.require_prompt(record)
         sequences = self.chat(record).sequences(self.max_length)
         if sequences:
             return sequences
         if record.prompt and record.reply:
+            require_wanted(record.reply)
             self.require_prompt(record)
             raise BadRow("an empty reply")
         if record.ranking_error:
@@ -308,6 +320,16 @@ class Examples(Reader):
     plain = "not questions"
     rounds_up = True
     needs: Literal["reply", "ranking", None] = "reply"  # besides a prompt
+
+    def options(self) -> layouts.Options:
+        """One set of flags serves three kinds of file. Each takes those for its own parts."""
+        options = super().options()
+        own = {"reply": ["completion"], "ranking": ["chosen", "rejected"], None: []}[self.needs]
+        named = {part: name for part, name in options.named.items() if part in ["prompt", *own]}
+        return replace(options, named=named)
+
+    def optional_columns(self) -> list[str]:
+        return ["prompt"]
 
     def parts(self) -> list[str]:
         return ["prompt", "variables", self.needs] if self.needs else ["prompt", "variables"]
@@ -347,7 +369,8 @@ class Examples(Reader):
             return [(0.0, record.reply)]
         if record.ranking_error:
             raise record.ranking_error
+        if not record.ranking and self.needs == "ranking":
+            raise self.no_column("responses or chosen", record, "chosen", "rejected")
         if not record.ranking:
-            names = "responses or chosen" if self.needs == "ranking" else "completion or messages"
-            raise self.no_column(names, record)
+            raise self.no_column("completion or messages", record, "completion")
         return list(zip(record.scores, record.ranking, strict=True))

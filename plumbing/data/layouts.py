@@ -1,5 +1,6 @@
 """Read a row, in any layout, into one kind of record. docs/data.md has the table of layouts."""
 
+import json
 import math
 import os
 import string
@@ -18,15 +19,19 @@ CHATS = ["messages", "conversations", "conversation"]
 COMPLETIONS = ["completion", "output", "response"]
 SOLUTIONS = ["solution", "answer"]  # these serve as the reply in a row that has no other
 ANSWERS = ["answer", "reward_model.ground_truth", "ground_truth", "solution"]
-SCORES = ["scores", "rewards", "ratings"]
+CHOSEN = ["chosen", "chosen_response"]
+REJECTED = ["rejected", "rejected_response", "rejected_messages"]
+SCORES = ["scores", "rewards", "ratings", "score", "reward", "rating"]  # the highest is best
+RANKS = ["ranks", "rank"]  # the lowest is best
 SYSTEMS = ["system", "system_prompt"]
 
 # A CSV file's header is the line that has the most of these names.
-HEADERS = [*PROMPTS, *COMPLETIONS, *SOLUTIONS, "chosen", "rejected"]
+HEADERS = [*PROMPTS, *COMPLETIONS, *SOLUTIONS, *CHATS, *CHOSEN, *REJECTED, "responses"]
 
 # Which string prompts are plain text to continue, rather than a user's turn.
 Plain = Literal["none", "all", "not questions"]
 _QUESTIONS = ("instruction", "question", "problem", "query", "input")
+_PART_EARLIER = "ranked chats may differ only in their last turn, but these sides part earlier"
 
 
 @dataclass(frozen=True)
@@ -35,26 +40,28 @@ class Options:
 
     plain: Plain = "none"
     system: str = ""  # for rows that have none
-    prompt_column: str | None = None
-    completion_column: str | None = None
-    answer_column: str | None = None
+    named: dict[str, str] = field(default_factory=dict)  # the user's column for a part
+    ignored: tuple[str, ...] = ()
 
-    @property
-    def named_columns(self) -> list[str]:
-        names = [self.prompt_column, self.completion_column, self.answer_column]
-        return [name for name in names if name]
+    def names(self, part: str, usual: list[str]) -> list[str]:
+        """The columns in which to look for a part, such as "prompt"."""
+        if part in self.named:
+            return [self.named[part]]
+        return usual
 
 
 @dataclass
 class Record:
     """A row's parts, whatever its layout. Each kind of training takes the parts that it needs."""
 
-    row: Row
+    original: Row  # as the file has it
+    row: Row  # without the ignored columns, and with cells of JSON decoded
     prompt: list[Row] = field(default_factory=list)  # the conversation so far
     text: str | None = None  # or, in its place, plain text to continue
+    is_rendered: bool = False  # whether that text has been through the chat template already
+    is_document: bool = False  # whether that text is trained on whole
     raw_prompt: str | list[Row] = ""  # the prompt as reward functions get it
     reply: Row | None = None  # the message to imitate
-    is_unwanted: bool = False  # TRL's unpaired preferences label a bad reply false
     first_trained: int = 0  # SFT also trains on the prompt's assistant turns from this index on
     ranking: list[Row] = field(default_factory=list)  # replies to compare, best first
     scores: list[float] = field(default_factory=list)  # one for each of those
@@ -79,11 +86,13 @@ def flatten(row: Row) -> list[Row]:
     return [row]
 
 
-def parse(row: Row, options: Options) -> Record:
+def parse(original: Row, options: Options) -> Record:
     # Below, the name "" means that no column was found. So drop a column that has no name, such
     # as the index of a table that pandas wrote.
-    row = {name: value for name, value in row.items() if name}
-    record = Record(row, columns={"prompt": [], "reply": [], "ranking": [], "variables": []})
+    kept = [name for name in original if name and name not in options.ignored]
+    row = {name: _decoded(name, original[name]) for name in kept}
+    columns: dict[str, list[str]] = {"prompt": [], "reply": [], "ranking": [], "variables": []}
+    record = Record(original, row, columns=columns)
     _read_prompt_column(record, options)
     prompt_from_column = record.prompt
     try:
@@ -105,9 +114,16 @@ def parse(row: Row, options: Options) -> Record:
     return record
 
 
+def _decoded(name: str, value: Any) -> Any:
+    """A table holds a chat or a list as a string of JSON."""
+    if name in [*CHATS, "responses", *SCORES, *RANKS] or turns.spells_messages(value):
+        with suppress(TypeError, ValueError):
+            return json.loads(value)
+    return value
+
+
 def _read_answer(record: Record, options: Options) -> None:
-    names = [options.answer_column] if options.answer_column else ANSWERS
-    name = _first(record.row, names)
+    name = _first(record.row, options.names("answer", ANSWERS))
     record.answer = cell(record.row, name)
     if name not in record.row:  # for a nested field, report the column that holds it
         name = name.partition(".")[0]
@@ -155,7 +171,7 @@ def _is_list_of_dicts(value: Any) -> bool:
 
 def _read_prompt_column(record: Record, options: Options) -> None:
     row = record.row
-    name = options.prompt_column or _prompt_column(row, options)
+    name = options.named.get("prompt") or _prompt_column(row, options)
     value = cell(row, name)
     if value is None:
         return
@@ -184,10 +200,10 @@ def _prompt_column(row: Row, options: Options) -> str:
     if turns.is_messages(row.get("prompt")):
         return "prompt"
 
-    excluded = [options.completion_column, options.answer_column]
+    excluded = list(options.named.values())
     if _first(row, CHATS):
         excluded += ["text", "input"]  # they are probably copies of the chat
-    if row.get("input") and _first(row, [*COMPLETIONS, "chosen"]):
+    if row.get("input") and _first(row, [*COMPLETIONS, *CHOSEN]):
         excluded += ["text"]  # it is probably the input and the reply, joined
     names = [name for name in PROMPTS if row.get(name) is not None and name not in excluded]
     if not names:
@@ -205,14 +221,15 @@ def _prompt_column(row: Row, options: Options) -> str:
 
 def _contexts(row: Row, name: str, options: Options) -> dict[str, str]:
     """By column, the texts to append to the prompt in column `name`, such as Alpaca's input."""
-    if name != "instruction" and options.prompt_column:
+    if name != "instruction" and "prompt" in options.named:
         return {}
     contexts = {}
+    taken = [name, *options.named.values()]
 
     # Every row may have the same instruction, with its own question in another column.
-    if name == "instruction" and not options.prompt_column:
+    if name == "instruction" and "prompt" not in options.named:
         candidates = ["prompt", "question", "problem", "query"]
-        column = _first(row, [other for other in candidates if other not in options.named_columns])
+        column = _first(row, [other for other in candidates if other not in taken])
         question = row.get(column)
         if isinstance(question, str):
             instruction = str(row[name]).strip()
@@ -221,7 +238,7 @@ def _contexts(row: Row, name: str, options: Options) -> dict[str, str]:
                 contexts[column] = question
 
     for column in "input", "context":
-        if is_blank(row.get(column)) or column == name or column in options.named_columns:
+        if is_blank(row.get(column)) or column in taken:
             continue
         passages = turns.as_list(row[column])
         text = "\n\n".join(map(str, passages))
@@ -285,11 +302,13 @@ def _add_system(record: Record, options: Options) -> None:
 
 def _read_ranking(record: Record, options: Options) -> None:
     """Fill in the replies to compare, and any prompt that they begin with."""
-    names, values, scores = _ranking_columns(record.row)
+    names, values, scores = _ranking_columns(record.row, options)
     if not values:
         return
     record.columns["ranking"] = names
-    has_prompt_column = record.columns["prompt"] or _first(record.row, CHATS)
+    if names[0] in record.columns["prompt"]:  # one chat holds the prompt and the chosen reply
+        record.prompt = []
+    has_prompt_column = record.columns["prompt"] or record.row.keys() & {"prompt", *CHATS}
     are_texts = all(isinstance(value, str) for value in values)
     if are_texts and (turns.is_dialogue(values[0]) or not has_prompt_column):
         values = _split_whole_texts(record, values, options)
@@ -300,13 +319,17 @@ def _read_ranking(record: Record, options: Options) -> None:
         _continue_prompt(record, chats[0])  # a reader that needs only a prompt can still use it
         raise BadRow("a ranked chat with no assistant's turn at its end")
     shared_turns = chats[0][:-1]
+    if names[0] in CHATS and len(chats[-1]) == 1:  # it replaces the chat's last turn
+        chats[-1] = shared_turns + chats[-1]
     _continue_prompt(record, shared_turns)
     if any(chat[:-1] != shared_turns for chat in chats):
-        detail = "ranked chats may differ only in their last turn, but these sides part earlier"
-        raise BadRow("no common prompt", detail)
+        raise BadRow("no common prompt", _PART_EARLIER)
 
     replies = [chat[-1] for chat in chats]
-    ranked = list(zip(_checked_scores(scores, len(replies)), replies, strict=True))
+    scores = _checked_scores(scores, len(replies))
+    if names[-1] in RANKS:
+        scores = [-rank for rank in scores]
+    ranked = list(zip(scores, replies, strict=True))
     # Best first. Ties are ordered by their text, so that their order in the row does not matter.
     ranked.sort(key=lambda pair: (pair[0], pair[1]["content"]), reverse=True)
     record.scores = [score for score, _ in ranked]
@@ -321,20 +344,27 @@ def _checked_scores(scores: Any, count: int) -> list[float]:
     raise BadRow("scores that are not one number for each response")
 
 
-def _ranking_columns(row: Row) -> tuple[list[str], list[Any], Any]:
+def _ranking_columns(row: Row, options: Options) -> tuple[list[str], list[Any], Any]:
     """The columns that hold a row's ranked replies, the replies, and their scores.
 
     Replies that come in order, with no scores, get 0, -1, -2 and so on.
     """
+    rejected = _first(row, options.names("rejected", REJECTED))
+    is_alternative = rejected not in ("", "rejected")  # to the row's ordinary reply, as in ms-swift
+    usual = [*CHOSEN, *COMPLETIONS, *CHATS] if is_alternative else CHOSEN
+    chosen = _first(row, options.names("chosen", usual))
+    pair = [name for name in (chosen, rejected) if name]
+    values = [cell(row, name) for name in pair]
+
     # A pair wins over a list of responses, which is only what the pair was picked from.
-    if row.get("chosen") and row.get("rejected"):
-        return ["chosen", "rejected"], [row["chosen"], row["rejected"]], [0, -1]
+    if len(pair) == 2 and all(values):
+        return pair, values, [0, -1]
 
     responses = row.get("responses")
     if isinstance(responses, list) and responses:
-        name = _first(row, SCORES)
-        if row.get(name):
-            return ["responses", name], responses, row[name]
+        for name in [*SCORES, *RANKS]:
+            if isinstance(row.get(name), list) and row[name]:
+                return ["responses", name], responses, row[name]
         return ["responses"], responses, range(0, -len(responses), -1)
 
     if _is_list_of_dicts(row.get("completions")):  # UltraFeedback, before it was made into pairs
@@ -343,11 +373,9 @@ def _ranking_columns(row: Row) -> tuple[list[str], list[Any], Any]:
         return ["completions"], responses, scores
 
     # A pair with an empty or missing reply. It still serves for SFT, or gets a precise error.
-    names: list[str] = [name for name in ("chosen", "rejected") if name in row]
-    values = [row[name] for name in names]
-    if "chosen" not in row or all(value is None for value in values):
+    if not chosen:
         return [], [], []
-    return names, values, [0, -1][: len(names)]
+    return pair, values, [0, -1][: len(pair)]
 
 
 def _split_whole_texts(record: Record, texts: list[str], options: Options) -> list[str]:
@@ -363,11 +391,13 @@ def _split_whole_texts(record: Record, texts: list[str], options: Options) -> li
         return replies
 
     record.prompt = turns.from_dialogue(start)
-    if options.plain == "all":
-        return replies
-    record.raw_prompt = record.prompt
-    record.text = None
-    return [reply.lstrip() for reply in replies]
+    if options.plain != "all":
+        record.raw_prompt = record.prompt
+        record.text = None
+        replies = [reply.lstrip() for reply in replies]
+    if any("\n\nHuman: " in reply for reply in replies):
+        raise BadRow("no common prompt", _PART_EARLIER)
+    return replies
 
 
 def common_start(texts: list[str]) -> str:
@@ -388,27 +418,23 @@ def _read_reply(record: Record, options: Options, ranking_set_prompt: bool) -> N
     a solution, or the best of the ranked replies.
     """
     record.first_trained = len(record.prompt)
-    names = [options.completion_column] if options.completion_column else COMPLETIONS
-    completion = _first_reply(record.row, names)
+    completion = _first_reply(record.row, options.names("completion", COMPLETIONS))
     has_prompt_column = record.columns["prompt"] not in ([], ["text"])
     has_prompt_and_completion = has_prompt_column and completion
-    if not has_prompt_and_completion and not options.prompt_column:
+    if not has_prompt_and_completion and "prompt" not in options.named:
         _read_chat(record, options, ranking_set_prompt)
 
     solution = _first_reply(record.row, SOLUTIONS)
-    is_pair = record.columns["ranking"][:1] == ["chosen"]
-    if options.completion_column:
-        _read_completion(record, options.completion_column)
+    is_pair = record.ranking and record.columns["ranking"][0] not in ("responses", "completions")
+    if "completion" in options.named:
+        _read_completion(record, options.named["completion"])
     elif record.reply:  # the chat had one
         return
     elif completion:
         _read_completion(record, completion)
-        if completion == "completion" and isinstance(record.row.get("label"), bool):
-            record.is_unwanted = not record.row["label"]
-            record.columns["reply"].append("label")
-    elif is_pair and record.ranking:
+    elif is_pair:
         record.reply = record.ranking[0]
-        record.columns["reply"] = ["chosen"]
+        record.columns["reply"] = record.columns["ranking"][:1]
     elif solution:
         _read_completion(record, solution)
     elif record.ranking:

@@ -2,15 +2,15 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jinja2 import Undefined
 
 from common import Ids, Row
-from plumbing.data import held_out, layouts, sources, turns
-from plumbing.data.chat import Chat
+from plumbing.data import held_out, judges, layouts, sources
+from plumbing.data.chat import Chat, template_marks
 from plumbing.data.compact import CompactRows
 from plumbing.data.layouts import Record
 from plumbing.data.report import BadRow, Report, Unsuitable, show_example
@@ -70,6 +70,10 @@ class Reader:
         """A row's sequences. Their pieces alternate between context and text to train on."""
         return [pieces[:2]]
 
+    def divide(self, record: Record, entry: Entry) -> list[Entry]:
+        """The rows that one record gives."""
+        return [entry]
+
     def released_key(self, pieces: list[Ids], extra: Any) -> str:
         """What the script hashed to split its rows in runs of format 1."""
         return str(pieces[0])
@@ -89,7 +93,7 @@ class Reader:
         chat_count = 0
         first: Entry = ([], None)
 
-        stream = sources.stream_rows(source, layouts.HEADERS + options.named_columns)
+        stream = sources.stream_rows(source, [*layouts.HEADERS, *options.named.values()])
         for number, nested in enumerate(stream, 1):
             for row in layouts.flatten(nested):
                 with self.report.row(number):
@@ -99,20 +103,19 @@ class Reader:
                     if key:
                         all_hashes.append(prompt_hash)
 
-                    if record.is_unwanted and "reply" in self.parts():
-                        raise Unsuitable("the label false, which marks a bad reply")
                     entry = self.encode(record)
+                    self._check_unused(record, options)
                     if self.released_split:
                         prompt_hash = held_out.hash_of(self.released_key(*entry))
 
                     if len(rows) == 0:
                         first = entry
-                    rows.append(*entry)
-                    kept_hashes.append(prompt_hash)
+                    for part in self.divide(record, entry):
+                        rows.append(*part)
+                        kept_hashes.append(prompt_hash)
                     if record.text is None:
                         chat_count += 1
-                    used = [name for part in self.parts() for name in record.columns[part]]
-                    self.report.note_columns(row, used)
+                    self.report.note_columns(row, self._used(record))
 
         self.report.finish()
         if sets_format:
@@ -128,71 +131,85 @@ class Reader:
 
     def read_row(self, row: Row) -> Any:
         """One row, as the script gets it. Raises Unsuitable for a row that a file would skip."""
-        record = self.parse(row, self.options())
+        options = self.options()
+        record = self.parse(row, options)
         pieces, extra = self.encode(record)
+        self._check_unused(record, options)
         return self.build(pieces, extra)
 
     def options(self) -> layouts.Options:
         return layouts.Options(
             plain="none" if self.tokenizer.template else self.plain,
             system=self.system,
-            prompt_column=self._named("prompt"),
-            completion_column=self._named("completion"),
-            answer_column=self._named("answer"),
+            named={part: name.strip().lower() for part, name in self.columns.items() if name},
+            ignored=tuple(name.strip().lower() for name in self.ignored),
         )
+
+    def optional_columns(self) -> list[str]:
+        """The parts whose named column may be meant for another file, so that a row may lack it."""
+        return []
 
     def chat(self, record: Record) -> Chat:
         return Chat(record, self.tokenizer, self.report, self.template_cache)
 
     def require_prompt(self, record: Record) -> None:
         if record.has_prompt():
+            role = record.prompt[-1]["role"]
+            if record.text is None and role not in ("system", "user", "tool", "ipython"):
+                raise BadRow(f"a prompt that ends in a turn of {role!r:.40}, and not of the user")
+            if record.raw_prompt in ("Total", "TOTAL", "total"):
+                raise Unsuitable("being a spreadsheet's total")
             return
         if "guessed prompt" in record.columns:
             detail = (
                 "the replies have no common prefix to use as the prompt;"
-                " if most rows lack a prompt, rename the column that holds it to 'prompt'"
+                " if a column holds the prompt, name it with --prompt-column"
             )
             raise BadRow("no common prompt", detail)
         if record.prompt:
             raise BadRow("an empty prompt", "the prompt is empty")
         raise self.no_column("prompt or question, or messages", record, "prompt")
 
-    def no_column(self, names: str, record: Record, part: str = "") -> BadRow:
-        """The error for a missing column. It suggests the flag for `part`, if there is one."""
+    def no_column(self, names: str, record: Record, *parts: str) -> BadRow:
+        """The error for a missing column. It suggests the flags for `parts`, if there are any."""
         detail = f"no column {names} among {list(record.row)}"
-        if part in self.columns:
-            detail += f"; choose another with --{part}-column"
+        flags = [f"--{part}-column" for part in parts if part in self.columns]
+        if flags:
+            detail += f"; choose another with {' and '.join(flags)}"
         return BadRow(f"nothing under {names}", detail)
 
     def parse(self, row: Row, options: layouts.Options) -> Record:
-        for name in options.named_columns:
-            if name not in row and layouts.cell(row, name) is None:
+        named = dict(options.named)
+        for part, name in options.named.items():
+            if layouts.cell(row, name) is None and part in self.optional_columns():
+                del named[part]
+            elif layouts.cell(row, name) is None and name not in row:
                 raise BadRow(f"no column {name}", f"no column {name} among {list(row)}")
-        record = layouts.parse(row, options)
-        self._note_oddities(record)
+        record = layouts.parse(row, replace(options, named=named))
+        if self.is_rendered(record.raw_prompt):
+            record.is_rendered = True
+            record.text = str(record.raw_prompt)
         return record
 
-    def _note_oddities(self, record: Record) -> None:
-        """Count in the report whatever is usable, but may not be what the user meant."""
-        if "guessed prompt" in record.columns and record.has_prompt():
-            self.report.note(
-                "with no prompt column, so the prompt is the start that the replies share."
-                " If an ignored column holds the prompt, name it 'prompt'"
-            )
-        for turn in record.prompt:
-            if turn["role"] not in ("system", "user", "assistant", "tool", "ipython"):
-                self.report.note(
-                    f"with the unknown role {turn['role']!r:.40}, which is only context"
-                )
-        last_turns = [*record.prompt[-1:], record.reply, *record.ranking]
-        if any(turns.hides_turns(turn["content"]) for turn in last_turns if turn):
-            self.report.note("with turns inside a string, which stay text. Give them as a list")
-        if record.prompt and record.prompt[-1]["role"] == "assistant":
-            self.report.note("whose prompt ends in an assistant's turn, which is not continued")
-        if record.raw_prompt in ("Total", "TOTAL", "total"):
-            self.report.note("that may be a spreadsheet's total, and is read like any other row")
+    def is_rendered(self, text: Any) -> bool:
+        """Whether `text` is a string that the chat template has been applied to already."""
+        if "marks" not in self.template_cache:
+            self.template_cache["marks"] = template_marks(self.tokenizer)
+        openings, closing = self.template_cache["marks"]
+        return isinstance(text, str) and text.lstrip().startswith(openings) and closing in text
 
-    def _named(self, part: str) -> str | None:
-        """The column that a flag such as --prompt-column names."""
-        name = self.columns.get(part)
-        return name.strip().lower() if name else None
+    def _used(self, record: Record) -> list[str]:
+        return [name for part in self.parts() for name in record.columns[part]]
+
+    def _check_unused(self, record: Record, options: layouts.Options) -> None:
+        if record.is_document and not record.is_rendered:  # it has no question and no reply
+            return
+        used = [*self._used(record), *options.named.values()]
+        row = record.row
+        unused = [name for name in row if name not in used and not sources.is_blank(row[name])]
+        judges.check_prompt(record, unused)
+        if not record.is_rendered and any(self.is_rendered(row.get(name)) for name in used):
+            raise BadRow("a reply that the chat template has rendered, though not its prompt")
+        if "reply" in self.parts() or "ranking" in self.parts():
+            is_ranked = "ranking" in self.parts() or record.reply in record.ranking
+            judges.check_replies(record, unused, is_ranked, options.ignored)

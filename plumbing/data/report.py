@@ -22,6 +22,10 @@ class BadRow(Unsuitable):
     """A row that is empty or malformed. It is skipped too, unless most rows are like it."""
 
 
+class Ambiguous(UserError):
+    """A row that may mean something else than we would read. It stops the run."""
+
+
 class Report:
     """Counts of what happened to one file's rows."""
 
@@ -46,6 +50,8 @@ class Report:
         self._notes = []
         try:
             yield
+        except Ambiguous as error:
+            raise UserError(f"{self.source}, row {number}: {error}") from None
         except Unsuitable as error:
             self._skip(error)
         except UserError as error:
@@ -70,13 +76,12 @@ class Report:
         self._notes.append(what)
 
     def note_control_tokens(self) -> None:
-        self.note(
-            "with control tokens spelled out, which stay plain text. If a chat template has been"
-            " applied already, give the turns as messages instead"
-        )
+        self.note("with control tokens spelled out inside a text, where they stay text")
 
     def note_unused_keys(self, keys: Iterable[str]) -> None:
         for key in keys:
+            if key == "tool_calls":
+                raise BadRow("tool_calls or a function_call, which the chat template leaves out")
             self.note(f"with the message key {key} unused, since the chat format leaves it out")
 
     def note_columns(self, row: Row, used: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """Read rows from files and data sets, as a stream."""
 
 import csv
+import glob
 import gzip
 import io
 import json
@@ -8,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import chain, count, islice, zip_longest
+from itertools import chain, count, islice, tee, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,6 +21,7 @@ _BLOCK = 2**18  # characters read at a time, where a file is not read by lines
 _LONGEST_ROW = 2**28  # characters: a small gzip file can unpack to a row too large for memory
 _BAR: Row = {"unit_scale": True, "delay": 1, "leave": False}  # only a slow read shows a bar
 _SPACE = re.compile(r"\s*")
+_HOW_TO_SAVE = 'save one object per row, as JSON Lines or an array (in pandas, orient="records")'
 
 
 def read_rows(source: str, columns: Sequence[str], whole: bool = False) -> list[Row]:
@@ -41,6 +43,8 @@ def stream_rows(source: str, columns: Sequence[str]) -> Iterator[Row]:
     with blame(source):
         for row in _raw_rows(str(source), columns):
             require(isinstance(row, dict), "a row is not an object with columns")
+            if not found and _is_whole_table(row, columns):
+                raise UserError(f"one object holds all the rows; {_HOW_TO_SAVE}")
             if not all(map(is_blank, row.values())):
                 found = True
                 yield {_column_name(key): value for key, value in row.items()}
@@ -68,6 +72,14 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == []
+
+
+def _is_whole_table(row: Row, columns: Sequence[str]) -> bool:
+    """Whether a JSON object is {"data": [rows]}, or pandas' {column: {row number: cell}}."""
+    if isinstance(row.get("data"), list):
+        return bool(columns) and not set(map(_column_name, row)) & set(columns)
+    are_columns = [isinstance(cell, dict) and "".join(cell).isdigit() for cell in row.values()]
+    return bool(row) and all(are_columns)
 
 
 @lru_cache(maxsize=1024)  # so that all rows share one copy of each name
@@ -123,12 +135,6 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def parse_rows(lines: list[str], kind: str, columns: Sequence[str]) -> list[Row]:
-    """The rows in the lines of a file whose name ends in `kind`."""
-    text = "".join(line.removesuffix("\n") + "\n" for line in lines)
-    return list(_parse(io.StringIO(text), kind, columns))
-
-
 def _parse(file: TextIO, kind: str, columns: Sequence[str]) -> Iterator[Any]:
     if kind == ".txt":
         return ({"text": line.removesuffix("\n")} for line in _lines(file))
@@ -157,7 +163,8 @@ def _json_lines(lines: Iterable[str], start: int) -> Iterator[Any]:
             try:
                 yield json.loads(line.strip())
             except json.JSONDecodeError as error:
-                raise UserError(f"line {number} is not JSON: {error.msg}") from error
+                advice = f"; {_HOW_TO_SAVE}" if number == start else ""
+                raise UserError(f"line {number} is not JSON: {error.msg}{advice}") from error
 
 
 def _array_items(file: TextIO) -> Iterator[Any]:
@@ -201,14 +208,36 @@ def _table_rows(lines: Iterator[str], separators: str, columns: Sequence[str]) -
     first_lines = list(islice(lines, 20))
     start, separator, header = _find_header(first_lines, separators, columns)
     require(all(header.count(name) < 2 for name in columns), f"a column repeats in {header}")
+    is_spaced = f"{separator} " in "".join(first_lines[start - 1 : start])  # typed as "a, b"
 
-    reader = csv.reader(chain(first_lines[start:], lines), delimiter=separator, strict=True)
-    for cells in reader:
-        surplus = "".join(cells[len(header) :])
-        if surplus.strip():
-            line = start + reader.line_num
-            raise UserError(f"line {line} has more cells than the header {header}")
-        yield {name: cell for name, cell in zip_longest(header, cells) if name}
+    to_parse, as_typed = tee(chain(first_lines[start:], lines))
+    reader = csv.reader(to_parse, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    done = 0  # how many lines the earlier rows took
+    try:
+        for cells in reader:
+            row_lines = list(islice(as_typed, reader.line_num - done))
+            _check_quotes(row_lines, cells, separator, len(header))
+            if "".join(cells[len(header) :]).strip():
+                raise UserError(f"line {start + done + 1} has more cells than the header {header}")
+            yield {name: cell for name, cell in zip_longest(header, cells) if name}
+            done = reader.line_num
+    except csv.Error as error:
+        advice = 'Put a cell that holds a quote mark in quotes, and double the mark: "a ""b"" c"'
+        raise UserError(f"line {start + done + 1} has a stray quote ({error}). {advice}") from error
+
+
+def _check_quotes(lines: list[str], cells: list[str], separator: str, width: int) -> None:
+    """Refuse a row that the csv module accepts, but probably not as its writer meant it."""
+    for cell in cells:
+        if separator != "\t" and re.match(' +"', cell) and separator + cell in "".join(lines):
+            raise csv.Error("a space comes before it")
+
+    # Two marks that were meant as text make one cell of all that lies between them.
+    unquoted = [line.rstrip("\n").split(separator) for line in lines]
+    look_like_rows = all(len(row) == width and row[0] for row in unquoted)
+    were_joined = len(lines) > 1 or len(cells) < width
+    if look_like_rows and were_joined and (separator == "\t" or '"' in unquoted[0]):
+        raise csv.Error("it joins several cells or rows")
 
 
 def _find_header(
@@ -216,16 +245,16 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The header's line number, separator and names. It is the line with the most of `columns`."""
 
-    def known_names(candidate: tuple[int, str, list[str]]) -> int:
-        _, _, names = candidate
-        return len(set(names) & set(columns))
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+        number, _, names = candidate
+        return len(set(names) & set(columns)), -number, len(names)
 
     candidates = []
     for number, line in enumerate(lines, 1):
         for separator in separators:
-            cells = next(csv.reader([line], delimiter=separator))
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             candidates.append((number, separator, [_column_name(cell) for cell in cells]))
-    return max(candidates, key=known_names, default=(0, ",", []))
+    return max(candidates, key=merit, default=(0, ",", []))
 
 
 # ---- Parquet and data sets ---------------------------------------------------------------------
@@ -235,13 +264,19 @@ def _data_set_rows(source: str) -> Iterator[Row]:
     import datasets
 
     if kind_of(source) == ".parquet":
-        data_set = datasets.Dataset.from_parquet(source)
+        data_set = datasets.Dataset.from_parquet(glob.escape(source))
     else:
         unknown_kind = "its extension is not .jsonl, .json, .csv, .tsv, .txt or .parquet"
         require(not Path(source).is_file(), unknown_kind)
         name, _, rest = source.partition(":")
         subset, _, split = rest.partition(":")  # a split may hold a colon, as in train[:1000]
-        data_set = datasets.load_dataset(name, subset or None, split=split or "train")
+        has_splits = Path(name, "dataset_dict.json").is_file()
+        if has_splits or Path(name, "state.json").is_file():
+            folder = Path(name, split or ("train" if has_splits else ""))
+            require(folder.is_dir(), f"save_to_disk wrote no split named {folder.name}")
+            data_set = datasets.load_from_disk(str(folder))
+        else:
+            data_set = datasets.load_dataset(name, subset or None, split=split or "train")
 
     with progress(None, Path(source).name, total=len(data_set), unit=" rows", **_BAR) as bar:
         for start in range(0, len(data_set), 1000):

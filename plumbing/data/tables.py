@@ -1,24 +1,40 @@
-"""Tables of finished runs and of fitted constants, for scaling.py."""
+"""Tables of finished runs and of fitted constants."""
 
 import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from common import Row, UserError
 from plumbing import files
 from plumbing.data import sources
+from plumbing.data.report import Report, Unsuitable
 from plumbing.messages import blame, require, say
 
 COLUMNS = {  # what we need to know of a run, and the headers that people give it
     "params": ["params", "parameters", "model size", "n"],
-    "tokens": ["tokens", "training tokens"],
+    "tokens": ["tokens", "training tokens", "d"],
     "flops": ["flops", "flop", "training flops", "training flop", "compute", "c"],
-    "loss": ["loss", "test loss", "val loss", "val_loss", "eval_loss"],
+    "loss": ["test loss", "val loss", "validation loss", "valid loss", "eval loss", "loss"],
 }
 SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+_UNITS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t"}
+_SUMMARIES = (
+    "total",
+    "totals",
+    "grand total",
+    "subtotal",
+    "sum",
+    "average",
+    "avg",
+    "mean",
+    "median",
+)
 
+# A header's name, and any unit after it, as in "params (m)", "tokens in billions" or "params_m".
+_HEADER = re.compile(
+    r"(.+?)(?: ?[(\[](?:in )?(.*)[)\]]| (?:in )?([kmbgt]|\w+illions?|thousands?))?"
+)
 _NUMBER = re.compile(r"(?P<digits>[+-]?\d*[.,]?\d+(?:e[+-]?\d+)?)(?P<suffix>[kmbgt]?)")
 _WITH_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(\.\d+)?")  # 1,000,000
 _AMBIGUOUS = re.compile(r"\d{1,3}(\.\d{3}|,\d{3}[a-z].*)")  # 125.000 and 1,300B
@@ -49,67 +65,86 @@ def parse_flag(flag: str, text: object) -> float:
         return parse_number(text)
 
 
-def read_table(config: Any) -> list[Row]:
-    """The params, tokens, flops and loss of each run in --table."""
-    rows, headers = _read_rows(config)
+def read_table(source: str, columns: dict[str, str | None]) -> list[Row]:
+    """The params, tokens, flops and loss of each run. `columns` has any headers that were named."""
+    named = {key: name.strip().lower() for key, name in columns.items() if name}
+    usual = [name for names in COLUMNS.values() for name in names]
+    rows = sources.read_rows(source, [*usual, *named.values()])
+    with blame(source):
+        headers = _find_headers(rows, named)
 
     runs = []
-    mistakes = []
+    mistakes: list[str] = []
+    report = Report(source)
     for number, row in enumerate(rows, 1):
-        has_tokens = row.get(headers.get("tokens", "")) not in (None, "")
-        tokens_or_flops = "flops" if "flops" in headers and not has_tokens else "tokens"
-        run = {}
-        for key in ["params", tokens_or_flops, "loss"]:
-            try:
-                run[key] = parse_number(row.get(headers[key]), is_count=key != "loss")
-            except UserError as error:
-                mistakes.append(f"row {number}, {headers[key]}: {error}")
-        runs.append(run)
+        with report.row(number):
+            _require_run(row, headers["loss"])
+            has_tokens = "tokens" in headers and not sources.is_blank(row.get(headers["tokens"]))
+            tokens_or_flops = "flops" if "flops" in headers and not has_tokens else "tokens"
+            run = {}
+            for key in ["params", tokens_or_flops, "loss"]:
+                try:
+                    run[key] = _read_cell(row, headers[key], is_count=key != "loss")
+                except UserError as error:
+                    mistakes.append(f"row {number}, {headers[key]}: {error}")
+            runs.append(run)
+            report.note_columns(row, [headers[key] for key in run])
     if len(mistakes) > 10:
         mistakes[10:] = [f"and {len(mistakes) - 10} more"]
-    require(not mistakes, f"{config.table}: {'; '.join(mistakes)}")
+    require(not mistakes, f"{source}: {'; '.join(mistakes)}")
 
     for run in runs:  # C = 6 N D gives whichever was not read
         if "tokens" not in run:
             run["tokens"] = run["flops"] / (6 * run["params"])
-            too_small = f"{config.table}: {headers['flops']} is too small to be FLOPs"
-            require(run["tokens"] >= 100, too_small)
+            require(run["tokens"] >= 100, f"{source}: {headers['flops']} is too small to be FLOPs")
         run["flops"] = 6 * run["params"] * run["tokens"]
-
-    # A unit in a header, as in "Params (M)", is not applied, so show the user what was read.
-    first = ", ".join(f"{key} {value:.4g}" for key, value in runs[0].items())
-    say(f"The first of {len(runs)} runs: {first}")
+    if headers.get("tokens") == "d" and "tokens" not in named:
+        is_width = runs and all(run["tokens"] < 1e5 for run in runs)
+        require(not is_width, f"{source}: d may be the models' width, so set --tokens-column")
+    report.finish()
     return runs
 
 
-def _read_rows(config: Any) -> tuple[list[Row], dict[str, str]]:
-    """The table's rows, and its header for each of COLUMNS that it has."""
-    given = {key: getattr(config, f"{key}_column") for key in COLUMNS}
-    candidates = dict(COLUMNS)
-    for key, name in given.items():
-        if name:  # a flag such as --loss-column replaces the usual names
-            candidates[key] = [name.strip().lower()]
-    every_name = [name for names in candidates.values() for name in names]
-    rows = sources.read_rows(str(config.table), every_name)
-    rows = [row for row in rows if not _is_total(row)]
+def _find_headers(rows: list[Row], named: dict[str, str]) -> dict[str, str]:
+    """The table's header for each of COLUMNS that it has."""
     present = list(dict.fromkeys(name for row in rows for name in row))
-
     headers = {}
-    for key, names in candidates.items():
-        matches = [name for name in names if name in present]
+    for key, names in COLUMNS.items():
+        matches = [header for name in names for header in present if _parts(header)[0] == name]
+        if key in named:
+            matches = [header for header in present if header == named[key]]
+        same_name = [header for header in matches if _parts(header)[0] == _parts(matches[0])[0]]
+        require(len(same_name) < 2, f"set --{key}-column to one of {same_name}")
         if matches:
             headers[key] = matches[0]
 
     optional = {"flops", "tokens"} if "flops" in headers else {"flops"}
     for key in COLUMNS:
-        if given[key] or key not in optional:
-            require(key in headers, f"{config.table}: set --{key}-column to one of {present}")
-    return rows, headers
+        if key in named or key not in optional:
+            require(key in headers, f"set --{key}-column to one of {present}")
+    return headers
 
 
-def _is_total(row: Row) -> bool:
-    first_cell = next(iter(row.values()))
-    return str(first_cell).strip().lower() == "total"
+def _parts(header: str) -> tuple[str, str]:
+    """A header's name and its unit. Words may be joined by spaces, underscores or slashes."""
+    found = _HEADER.fullmatch(re.sub(r"[\s_/]+", " ", header))
+    return (found[1], found[2] or found[3] or "") if found else ("", "")
+
+
+def _require_run(row: Row, loss_header: str) -> None:
+    if any(str(cell).strip(" :").lower() in _SUMMARIES for cell in list(row.values())[:2]):
+        raise Unsuitable("being a total or an average")
+    if str(row.get(loss_header)).strip().lower() in ("", "none", "nan", "inf", "na", "n/a", "-"):
+        raise Unsuitable("a loss that is missing or not finite")
+
+
+def _read_cell(row: Row, header: str, is_count: bool) -> float:
+    _, unit = _parts(header)
+    if not is_count or unit in ("", "n", "d", "c", "flop", "flops"):
+        return parse_number(row.get(header), is_count)
+    suffix = _UNITS.get(unit.removesuffix("s"), unit)
+    require(suffix in SUFFIXES, f"the unit {unit!r} is not K, M, B or T: give whole counts")
+    return parse_number(f"{row.get(header)}{suffix}")
 
 
 def write_table(runs: list[Row], path: Path) -> None:

@@ -15,6 +15,7 @@ _ROLES = {
     "bard": "assistant",
     "bing": "assistant",
     "bot": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "developer": "system",
     "observation": "tool",
@@ -22,6 +23,14 @@ _ROLES = {
     "function_response": "tool",
 }
 _KEYS = {"from": "role", "value": "content"}  # ShareGPT's
+_SPELLED_CHAT = re.compile(  # messages, written out as a string
+    r"""
+    (?= \s* \[? \s* \{ \s* ["'] (role|from|content|value) ["'] )
+    (?= .* ["'] (role|from) ["'] \s*:\s* ["'] (system|user|assistant|human|gpt) ["'] )
+    (?= .* ["'] (content|value) ["'] \s*: )
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def message(role: str, content: str) -> Row:
@@ -50,8 +59,14 @@ def is_messages(value: Any) -> bool:
     return bool(items[0].keys() & {"role", "from", "content", "type"})
 
 
+def spells_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(_SPELLED_CHAT.match(value))
+
+
 def as_messages(value: Any, role: str) -> list[Row]:
     """Messages, from text, a message or a list of them. `role` is the last one's default role."""
+    if spells_messages(value):  # what is JSON has been decoded by now
+        raise BadRow("a chat in a string that is not JSON")
     items = as_list(value)
     first = items[0] if items else None
     is_message = isinstance(first, dict) and first.keys() & {"role", "from", "content"}
@@ -83,7 +98,17 @@ def _message(item: Any, default_role: str | None) -> Row:
             raise BadRow(f"a {role} turn that is not JSON with a name and arguments")
         turn |= message("assistant", "")
         turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [_call(call) for call in as_list(turn["tool_calls"])]
     return turn
+
+
+def _call(call: Any) -> Any:
+    """OpenAI writes a call's arguments as a string, which most templates would quote again."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            return call | {"function": function | {"arguments": from_json(text, "a tool call")}}
+    return call
 
 
 def _content(value: Any) -> str:
@@ -119,13 +144,6 @@ def is_exchanges(value: Any) -> bool:
     """Whether `value` is a chat as Capybara writes one, with an input and an output in turn."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and first.keys() >= {"input", "output"}
-
-
-def hides_turns(text: str) -> bool:
-    """Whether `text` holds several turns: in hh-rlhf's style, or as a list written as a string."""
-    if "\n\nHuman: " in text:
-        return True
-    return bool(re.match(r"""\[\s*\{\s*["'](role|from|content)\b""", text))
 
 
 def from_history(history: list[Any]) -> list[Row]:

@@ -156,32 +156,6 @@ def test_half_of_an_emoji_does_not_stop_a_run(tmp_path):
     assert tokenizer.decode(row["prompt_ids"]) == "Hi \N{REPLACEMENT CHARACTER}"
 
 
-def test_a_guessed_prompt_is_pointed_out(tmp_path, capsys):
-    row = {"task": "Double 3.", "chosen": "It is 6", "rejected": "It is 3"}
-    read_one("dpo", row, tmp_path, with_template())
-    printed = capsys.readouterr().out
-    assert "Ignored: task" in printed and "1 with no prompt column" in printed
-
-
-def test_an_unknown_role_and_a_row_of_totals_are_pointed_out(tmp_path, capsys):
-    chat = [user("Q"), {"role": "AI", "content": "A"}]
-    with pytest.raises(common.UserError, match="the roles are .'ai', 'user'"):
-        read_one("lora", {"messages": chat}, tmp_path, with_template())
-    read_one("lora", {"messages": [*chat, user("R"), bot("B")]}, tmp_path, with_template())
-    assert "1 with the unknown role 'ai'" in capsys.readouterr().out
-    read_one("grpo", {"question": "Total", "answer": 12}, tmp_path, with_template())
-    assert "a spreadsheet's total" in capsys.readouterr().out
-
-
-def test_text_with_a_template_applied_stays_text_and_is_pointed_out(tmp_path, capsys):
-    tokenizer = real("qwen2_5")
-    row = {"text": "<|im_start|>user\nQ<|im_end|>"}
-    [(prompt, rest, _)] = read_one("lora", row, tmp_path, tokenizer)
-    assert tokenizer.decode(prompt + rest) == row["text"]
-    documents.read_ids(str(tmp_path / "row.jsonl"), tokenizer)
-    assert capsys.readouterr().out.count("give the turns as messages instead") == 2
-
-
 def test_a_text_that_cannot_be_tokenized_is_named_with_its_row(tmp_path, capsys):
     rows = [{"text": "ab"}, {"text": "a" + " " * 2_000_000 + "b"}, {"text": "cd"}]
     source = write_jsonl(tmp_path / "rows.jsonl", rows)

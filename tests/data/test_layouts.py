@@ -1,5 +1,7 @@
 """A row means the same thing to every script."""
 
+import json
+
 import datasets
 import pytest
 from helpers import write_jsonl
@@ -53,6 +55,8 @@ PROMPTS = [
     ({"instruction": "Q", "history": '[["Hi", "Yes"]]'}, *LONG),
     ({"question": "Q", "history": TALK[:2]}, *LONG),
     ({"prompt": TALK}, *LONG),
+    ({"prompt": json.dumps(TALK)}, *LONG),
+    ({"prompt": [TALK[0], {"role": "AI", "content": "Yes"}, TALK[2]]}, *LONG),
     ({"prompt": HH}, *LONG),
     ({"messages": TALK, "text": "A copy"}, *LONG),
     ({"conversations": TALK}, *LONG),
@@ -89,6 +93,15 @@ RANKINGS = [
     {"prompt": TALK, "responses": ["A", "B"]},
     {"prompt": TALK, "responses": ["B", "A"], "scores": [1, "3"]},
     {"prompt": TALK, "completions": RATED},
+    {"prompt": TALK, "responses": ["B", "A"], "score": [1, 9]},
+    {"prompt": TALK, "responses": ["B", "A"], "reward": [-1, 0.5]},
+    {"prompt": TALK, "responses": ["B", "A"], "ranks": [2, 1]},
+    {"prompt": TALK, "responses": '["B", "A"]', "rating": "[1, 9]"},
+    {"messages": [*TALK, bot("A")], "rejected_response": "B"},
+    {"messages": [*TALK, bot("A")], "rejected_messages": [*TALK, bot("B")]},
+    {"query": "Q", "history": [["Hi", "Yes"]], "response": "A", "rejected_response": "B"},
+    {"chosen": json.dumps([*TALK, bot("A")]), "rejected": json.dumps([*TALK, bot("B")])},
+    {"prompt": TALK, "chosen": json.dumps(bot("A")), "rejected": json.dumps([bot("B")])},
     {
         "input": {"messages": TALK},
         "preferred_output": [bot("A")],
@@ -181,33 +194,9 @@ def test_a_function_call_is_a_tool_call(tmp_path):
 
 
 def test_a_reply_is_not_mistaken_for_the_turn_before_it(tmp_path):
-    row = {"prompt": [user("Q"), bot("Earlier")], "completion": "A"}
+    row = {"messages": [user("Q"), bot("Earlier"), bot("A")]}
     with pytest.raises(common.UserError, match="rewrite the turn before it"):
         read_one("lora", row, tmp_path, real("qwen3"))
-
-
-def test_a_completion_that_is_labelled_false_is_not_imitated(tmp_path):
-    row = {"prompt": "Q", "completion": "A", "answer": "6", "label": False}
-    for job in "lora", "sft":
-        assert read_one(job, row | {"label": True}, tmp_path, with_template())
-        with pytest.raises(common.UserError, match="skipped for the label false"):
-            read_one(job, row, tmp_path, with_template())
-    assert read_one("grpo", row, tmp_path, with_template())["answer"] == "6"
-    assert marked(row, tmp_path, completion_column="completion") == ["[u]Q$[a]{A$}"]
-
-
-@pytest.mark.parametrize(
-    ("row", "note"),
-    [
-        ({"prompt": '[{"role": "user", "content": "Q"}]'} | REPLIES, "turns inside a string"),
-        ({"prompt": "Q", "chosen": str([bot("A")]), "rejected": "B"}, "turns inside a string"),
-        ({"chosen": f"{HH} A{HH} C", "rejected": f"{HH} B"}, "turns inside a string"),
-        ({"prompt": TALK[:2]} | REPLIES, "ends in an assistant's turn"),
-    ],
-)
-def test_a_doubtful_row_is_pointed_out(row, note, tmp_path, capsys):
-    read_one("dpo", row, tmp_path, with_template())
-    assert note in capsys.readouterr().out
 
 
 def test_a_chat_is_preferred_to_a_solution_and_a_completion_to_both(tmp_path):
@@ -270,6 +259,70 @@ def test_problems_and_traces_need_not_share_their_named_columns(tmp_path):
     assert (found["prompt"], found["answer"]) == ("Q", "1")
 
 
+def test_pairs_may_have_any_names(tmp_path):
+    tokenizer = with_template()
+    names = {"prompt_column": "Ask", "chosen_column": "text", "rejected_column": "worse"}
+    row = {"ask": "Q", "text": "A", "worse": "B", "chosen": "No", "rejected": "Nor"}
+    pair = read_one("dpo", row, tmp_path, tokenizer, **names)[:3]
+    assert [text(tokenizer, ids) for ids in pair] == ["[u]Q$[a]", "A$", "B$"]
+    assert read_one("rm", row, tmp_path, tokenizer, **names)[:2] == (pair[0], [*pair[1:]])
+    chat = {"messages": [user("Q"), bot("A")], "rejected_response": "B"}
+    assert read_one("dpo", chat, tmp_path, tokenizer, prompt_column="messages")[:3] == pair
+    with pytest.raises(common.UserError, match="with --chosen-column and --rejected-column"):
+        unnamed = dict.fromkeys(names)
+        read_one("dpo", {"prompt": "Q", "a": "A", "b": "B"}, tmp_path, tokenizer, **unnamed)
+
+
+def test_each_kind_of_example_takes_only_the_named_columns_that_it_needs(tmp_path):
+    tokenizer = with_template()
+    names = {"prompt_column": "ask", "completion_column": "text", "chosen_column": "better"}
+    rows = {
+        "sft": ({"ask": "Q", "text": "A"}, ["A$"]),
+        "rm": ({"question": "Q", "better": "A", "rejected": "B"}, ["A$", "B$"]),
+        "ppo": ({"text": "Q"}, []),
+    }
+    for job, (row, expected) in rows.items():
+        prompt, replies, _ = read_one(job, row, tmp_path, tokenizer, **names)
+        assert [text(tokenizer, ids) for ids in [prompt, *replies]] == ["[u]Q$[a]", *expected]
+    with pytest.raises(common.UserError, match="no column text"):
+        read_one("sft", {"ask": "Q", "output": "A"}, tmp_path, tokenizer, **names)
+
+
+def test_json_that_is_no_chat_stays_text(tmp_path):
+    for reply in '{"role": "user", "name": "Bo"}', '[{"content": "x", "id": 1}]':
+        assert marked({"prompt": "Q", "output": reply}, tmp_path) == [f"[u]Q$[a]{{{reply}$}}"]
+
+
+def test_a_semicolon_table_of_chats_is_read(tmp_path):
+    cell = json.dumps([user("Q"), bot("A")]).replace('"', '""')
+    (tmp_path / "a.csv").write_text(f'id;messages\n1;"{cell}"\n')
+    [[(_, reply, _)]], _ = read("lora", tmp_path / "a.csv", with_template())
+    assert text(with_template(), reply) == "A$"
+
+
+def test_a_row_of_totals_is_skipped(tmp_path):
+    with pytest.raises(common.UserError, match="1 skipped for being a spreadsheet's total"):
+        read_one("grpo", {"question": "Total", "answer": 12}, tmp_path, with_template())
+
+
+@pytest.mark.parametrize("max_length", [2, 4, 5, 11, 12])
+def test_every_token_of_a_long_document_is_a_target_once(max_length, tmp_path):
+    tokenizer = with_template()
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "abcdefghij"}])
+    rows, _ = read("lora", source, tokenizer, max_length=max_length)
+    targets = ""
+    for [(prompt, rest, is_target)] in rows:
+        assert all(is_target) and len(prompt + rest) <= max_length
+        assert text(tokenizer, prompt + rest) in "abcdefghij$"
+        targets += text(tokenizer, rest)
+    assert targets == "bcdefghij$"
+
+
+def test_a_document_that_spells_its_end_token_ends_once(tmp_path):
+    [(_, rest, _)] = read_one("lora", {"text": "ab<|end|>"}, tmp_path, with_template())
+    assert rest == [98, 256]
+
+
 def test_parquet_gives_the_tokens_that_json_does(tmp_path):
     other = [{"type": "function", "function": {"name": "open", "arguments": {"door": "left"}}}]
     gold = {"reward_model": {"ground_truth": "6"}}
@@ -294,6 +347,11 @@ def test_parquet_gives_the_tokens_that_json_does(tmp_path):
         ("lora", {"messages": "[{'role': 'user'}]"}, "messages column that is not JSON"),
         ("lora", {"ask": "Q", "say": "A"}, "--completion-column to two of .'ask', 'say'"),
         ("lora", {"instruction": "Q", "output": "A", "history": [["Hi"]]}, "a history"),
+        ("dpo", {"prompt": "Q", "chosen": str([bot("A")]), "rejected": "B"}, "not JSON"),
+        ("dpo", {"chosen": f"{HH} A{HH} C", "rejected": f"{HH} B"}, "sides part"),
+        ("dpo", {"prompt": None, "chosen": "It is 6", "rejected": "It is 3"}, "no column prompt"),
+        *[(job, {"prompt": TALK[:2]} | REPLIES, "ends in a turn of 'assistant'") for job in JOBS],
+        ("grpo", {"prompt": [user("Q"), {"role": "Bo", "content": "6"}]}, "a turn of 'bo'"),
         ("dpo", {"chosen": TALK, "rejected": TALK}, "no assistant's turn"),
         ("dpo", {"chosen": [user("a"), bot("x")], "rejected": [user("b"), bot("y")]}, "sides part"),
         ("dpo", {"prompt": "Q", "completion": "A"}, "no column chosen and rejected"),

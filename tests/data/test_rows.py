@@ -20,6 +20,7 @@ FILES = {
     "plain.csv": f"prompt,answer\n{CELL},007\nNA,1.50\n",
     "excel.csv": f"\ufeffPrompt; ANSWER ;\r\n{CELL};007;\r\n;;\r\n\r\nNA;1.50;\r\n",
     "titled.csv": f"My sums, 2026\nPrompt\n\nprompt,answer\n{CELL},007\nNA,1.50",
+    "typed.csv": f'"prompt", "answer"\n{CELL}, "007"\nNA, 1.50\n',
     "tabs.tsv": f"prompt\tanswer\n{CELL}\t007\nNA\t1.50\n",
 }
 
@@ -53,10 +54,35 @@ def test_parquet_and_data_sets_with_a_config_and_split(tmp_path):
     assert read(f"{folder}::train[:3]") == (ROWS * 3)[:3]
 
 
+def test_brackets_in_a_parquet_files_name_are_no_pattern(tmp_path):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "x.parquet")
+    (tmp_path / "x.parquet").rename(tmp_path / "x[1].parquet")
+    datasets.Dataset.from_list(ROWS[:1]).to_parquet(tmp_path / "x1.parquet")
+    assert read(tmp_path / "x[1].parquet") == ROWS
+
+
+def test_folders_from_save_to_disk(tmp_path):
+    train, test = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(ROWS[1:])
+    train.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path / "both")
+    assert read(tmp_path / "one") == read(tmp_path / "both") == ROWS
+    assert read(f"{tmp_path}/both::test") == ROWS[1:]
+    for source in "one::test", "both::dev":
+        with pytest.raises(common.UserError, match="save_to_disk"):
+            read(f"{tmp_path}/{source}")
+
+
+def test_spaces_and_indented_lines_in_cells_are_kept(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,answer\nQ, A\nR," ""B"""\n"S\nT, U",C\n')
+    assert [row["answer"] for row in read(tmp_path / "a.csv")] == [" A", ' "B"', "C"]
+    (tmp_path / "a.tsv").write_text('prompt\tanswer\nQ\t"if a:\n\tb()"\n')
+    assert read(tmp_path / "a.tsv") == [{"prompt": "Q", "answer": "if a:\n\tb()"}]
+
+
 @pytest.mark.parametrize("block", [1, 7, 1000])
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_is_read_in_blocks(tmp_path, monkeypatch, block, indent):
-    monkeypatch.setattr(files, "_BLOCK", block)
+    monkeypatch.setattr(sources, "_BLOCK", block)
     rows = [*ROWS, {"prompt": "], [", "answer": [1.5, {"a": None}]}] * 3
     (tmp_path / "a.json").write_text("\n " + json.dumps(rows, indent=indent) + "\n")
     assert read(tmp_path / "a.json") == rows
@@ -64,8 +90,8 @@ def test_an_array_is_read_in_blocks(tmp_path, monkeypatch, block, indent):
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", ""), ("a.csv", ""), ("a.json", "[")])
 def test_a_row_too_large_to_hold_is_refused_before_it_is_read(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr(files, "_LONGEST_ROW", 1000)
-    monkeypatch.setattr(files, "_BLOCK", 100)
+    monkeypatch.setattr(sources, "_LONGEST_ROW", 1000)
+    monkeypatch.setattr(sources, "_BLOCK", 100)
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(f'{start}{{"a": "'.encode() + b"a" * 10**6))
     with pytest.raises(common.UserError, match=f"{name}.gz: (line|row) 1 is too long"):
         read(tmp_path / f"{name}.gz")
@@ -92,7 +118,16 @@ def test_written_rows_are_readable_text_and_come_back(tmp_path):
         ("a.csv", "prompt\né".encode("latin-1"), "save it as UTF-8"),
         ("a.csv", "prompt\né".encode("utf-16"), "save it as UTF-8"),
         ("a.csv", b"prompt,answer\nAdd 1, 2,3\n", "line 2 has more cells"),
-        ("a.csv", b'prompt,answer\n"open,3\nb,4\n', "unexpected end of data"),
+        ("a.csv", b'prompt,answer\n"open,3\nb,4\n', "line 2 has a stray quote"),
+        ("a.csv", b'prompt,answer\n"a\nb",1\n"Hi" she said,4\n', "line 4 has a stray quote"),
+        ("a.csv", b'prompt,answer,id\n"Hi, you", "I am Bo, a bot"\n', "line 2 .*a space"),
+        ("a.tsv", b'prompt\tanswer\na\t1\nb\t"\nc\t3\nd\t"\n', "line 3 .* joins several"),
+        ("a.tsv", b'prompt\tanswer\n"\t"\n', "line 2 .* joins several"),
+        ("a.tsv", b'prompt\tanswer\na\t"Hi\nb\t5"\n', "line 2 .* joins several"),
+        ("a.csv", b'prompt,answer\na,"\nb,"\n', "line 2 .* joins several"),
+        ("a.json", b'{"data": [{"prompt": "a"}]}', "one object per row"),
+        ("a.json", b'{\n "data": [\n  {"prompt": "a"}\n ]\n}', "one object per row"),
+        ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.csv", b"prompt,answer,Answer\na,1,2\n", "a column repeats"),
         ("a.xlsx", b"PK", "not .jsonl"),
     ],

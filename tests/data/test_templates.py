@@ -109,7 +109,9 @@ def expected_exchanges(name, chat, count, **variables):
             turn = whole[len(prompt) :]
         else:  # R1-Distill's prompt opens <think>, and its past turns lose their reasoning
             assert name.startswith("deepseek")
-            turn = mine.encode_reply(chat[i]["content"].removeprefix("<think>\n"))
+            is_thought = chat[i]["content"] == THOUGHT
+            reply = THOUGHT if is_thought else "<think>\n\n</think>\n\n" + chat[i]["content"]
+            turn = mine.encode_reply(reply.removeprefix("<think>\n"))
         if chat[i]["content"] == THOUGHT and "Add." not in mine.decode(turn):
             turn = mine.encode_reply(THOUGHT)
         expected.append((prompt, turn[: turn.index(mine.stop_ids[0]) + 1]))
@@ -163,12 +165,15 @@ def test_a_call_is_trained_on_and_its_result_is_not(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "deepseek_r1_distill"])
-def test_a_template_that_knows_no_tools_drops_nothing_in_silence(name, tmp_path, capsys):
+def test_a_template_that_knows_no_tools_drops_nothing_in_silence(name, tmp_path):
     with pytest.raises(common.UserError, match="function_call, which the chat template leaves out"):
         read_one("lora", {"conversations": FUNCTION_TURNS}, tmp_path, real(name))
-    read_one("lora", LAYOUTS["tools"][0], tmp_path, real(name))
-    printed = capsys.readouterr().out
-    assert "key tool_calls unused" in printed and "tools, which the chat template" in printed
+    with pytest.raises(common.UserError, match="function_call, which the chat template leaves out"):
+        read_one("lora", {"messages": USING}, tmp_path, real(name))
+    row = {"tools": TOOLS, "messages": ONE}
+    with pytest.raises(common.UserError, match="--ignore-columns tools"):
+        read_one("lora", row, tmp_path, real(name))
+    assert read_one("lora", row, tmp_path, real(name), ignore_columns=["tools"])
 
 
 def test_a_role_that_the_template_drops_is_named(tmp_path):
@@ -185,11 +190,63 @@ def test_reasoning_is_trained_on_or_said_to_be_unused(name, used, tmp_path, caps
     assert ("reasoning_content unused" in capsys.readouterr().out) != used
 
 
-def test_arguments_that_a_template_quotes_again_are_pointed_out(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_2"])
+def test_arguments_in_a_string_are_not_quoted_again(name, tmp_path):
     calls = [{"type": "function", "function": CALL | {"arguments": '{"shelf": 3}'}}]
-    for name, quotes in ("qwen3", False), ("qwen2_5", True):
-        read_one("lora", {"messages": [user("Q"), bot("", tool_calls=calls)]}, tmp_path, real(name))
-        assert ("arguments in a string" in capsys.readouterr().out) == quotes
+    row = {"messages": [user("Q"), bot("", tool_calls=calls)]}
+    found = exchanges(read_one("lora", row, tmp_path, real(name)))
+    assert found == expected_exchanges(name, CALLING[:2], 1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_text_that_the_template_has_rendered_has_the_tokens_of_transformers(name, tmp_path):
+    mine, render = both(name)
+    whole = render(MANY)
+    [(first, rest, _)] = read_one(
+        "lora", {"text": mine.decode(whole, control=True)}, tmp_path, mine
+    )
+    assert first + rest == whole
+
+    prompt = render(ONE[:1], add_generation_prompt=True)
+    stop = mine.decode(mine.stop_ids[:1], control=True)
+    row = {"prompt": mine.decode(prompt, control=True), "chosen": f"A{stop}\n", "rejected": "B"}
+    for job in "lora", "dpo", "grpo", "sft", "rm", "ppo":
+        assert prompt_of(job, read_one(job, row, tmp_path, mine, needs=None), mine) == prompt, job
+    replies = read_one("dpo", row, tmp_path, mine)[1:3]
+    assert replies == (mine.encode_reply("A"), mine.encode_reply("B"))
+
+
+def test_a_rendered_pair_with_no_prompt_column_has_the_tokens_of_transformers(tmp_path):
+    mine, render = both("qwen2_5")
+    sides = {"chosen": render(ONE), "rejected": render([user("Q"), bot("B")])}
+    row = {name: mine.decode(ids, control=True) for name, ids in sides.items()}
+    prompt, chosen, rejected, _ = read_one("dpo", row, tmp_path, mine)
+    assert [prompt + chosen, prompt + rejected] == [ids[:-1] for ids in sides.values()]  # no "\n"
+
+
+ASKED = "<|im_start|>user\nQ<|im_end|>\n"
+OPENED = ASKED + "<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("job", "row", "message"),
+    [
+        ("r1", {"prompt": OPENED, "answer": "6"}, "give the bare question"),
+        ("grpo", {"prompt": ASKED, "answer": "6"}, "add_generation_prompt=True"),
+        ("grpo", {"prompt": OPENED, "system": "S", "answer": "6"}, "no system prompt"),
+        ("dpo", {"prompt": "Q", "chosen": OPENED + "A", "rejected": "B"}, "though not its prompt"),
+    ],
+)
+def test_rendered_text_that_cannot_be_right_is_refused(job, row, message, tmp_path):
+    with pytest.raises(common.UserError, match=message):
+        read_one(job, row, tmp_path, real("qwen2_5"))
+
+
+def test_a_rendered_chat_inside_a_message_or_a_question_stays_text(tmp_path):
+    tokenizer = real("qwen2_5")
+    for prompt in [user(OPENED)], f"Explain {OPENED}":
+        found = read_one("grpo", {"prompt": prompt, "answer": "6"}, tmp_path, tokenizer)
+        assert OPENED in tokenizer.decode(found["prompt_ids"])
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_thinking_2507", "qwen3"])

@@ -129,16 +129,50 @@ def test_doubtful_counts_are_refused(cell):
 def test_a_table_with_its_own_names_and_decimal_commas(tmp_path):
     table = tmp_path / "a.csv"
     table.write_text("My runs\nRun;Size;Compute;Val\n\na;125M;7,5e17;3,250\nTotal;1B;1e20;9\n")
-    config = Config(table=str(table), params_column="Size", loss_column="VAL")
-    assert tables.read_table(config) == [dict(params=125e6, tokens=1e9, flops=7.5e17, loss=3.25)]
+    runs = tables.read_table(str(table), {"params": "Size", "loss": "VAL"})
+    assert runs == [dict(params=125e6, tokens=1e9, flops=7.5e17, loss=3.25)]
     with pytest.raises(common.UserError, match="set --loss-column to one of .*val"):
-        tables.read_table(replace(config, loss_column=None))
+        tables.read_table(str(table), {"params": "Size", "loss": None})
+
+
+@pytest.mark.parametrize(
+    ("lines", "report"),
+    [
+        ("N,D,C,loss\n125M,2B,9e20,3", "Columns used: n, d, loss. Ignored: c"),
+        ("params,tokens,loss,val_loss\n125M,2B,2.5,3", "val_loss. Ignored: loss"),
+        ("params,tokens,loss,eval/loss\n125M,2B,2.5,3", "eval/loss. Ignored: loss"),
+        ("Params (M),Tokens in billions,Loss (nats)\n125,2,3", "params (m), tokens in billions"),
+        ("params_k,tokens [B],loss\n125000,2.000,3", "params_k"),
+        ("run,N,D,loss\na,125M,2B,3\nAverage,125M,2B,3", "1 skipped for being a total or an av"),
+        ("N,D,loss\n1B,2B,NaN\n125M,2B,3\n2B,2B,", "2 skipped for a loss that is missing"),
+    ],
+)
+def test_the_columns_units_and_rows_that_are_used(lines, report, tmp_path, capsys):
+    (table := tmp_path / "a.csv").write_text(lines)
+    runs = tables.read_table(str(table), {})
+    assert runs == [dict(params=125e6, tokens=2e9, flops=1.5e18, loss=3)]
+    assert report in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("N,Compute (PF-days),loss\n125M,1e20,3", "the unit 'pf-days'"),
+        ("Params (M),D,loss\n1.3B,2B,3", r"params \(m\): '1.3B"),
+        ("N,D,Loss (train),Loss (val)\n125M,2B,2,3", "set --loss-column"),
+        ("N,d,C,loss\n125M,768,1e20,3", "width"),
+    ],
+)
+def test_a_doubtful_header_is_refused(lines, message, tmp_path):
+    (table := tmp_path / "a.csv").write_text(lines)
+    with pytest.raises(common.UserError, match=message):
+        tables.read_table(str(table), {})
 
 
 def test_bad_cells_are_all_named(tmp_path):
     (table := tmp_path / "a.csv").write_text("params,tokens,loss\n1M,1B,-3\n1M,1B,3\nbig,1B,3\n")
     with pytest.raises(common.UserError, match="row 1, loss: '-3' .*row 3, params: 'big'"):
-        tables.read_table(Config(table=str(table)))
+        tables.read_table(str(table), {})
 
 
 def fit_table(runs, folder, **settings):
@@ -184,7 +218,7 @@ def sweep(tmp_path):
 
 
 def table_of(folder):
-    return tables.read_table(Config(table=folder / "runs.csv"))
+    return tables.read_table(str(folder / "runs.csv"), {})
 
 
 def test_a_stopped_sweep_resumes_and_keeps_its_largest_model(sweep, tmp_path, monkeypatch):
