@@ -21,7 +21,7 @@ def check_prompt(record: Record, unused: list[str]) -> None:
             advice = "Write them into the prompt, and the answer as the model should give it"
             raise _refusal(name, f"holds options that the model would not see. {advice}")
         is_spare_text = isinstance(record.row[name], str) and name not in record.columns["ranking"]
-        if "guessed prompt" in record.columns and is_spare_text:
+        if "guessed prompt" in record.columns and is_spare_text and not record.is_rendered:
             raise _refusal(name, "may hold the prompt. If it does, name it with --prompt-column")
 
 
@@ -39,7 +39,7 @@ def check_replies(
             if label in ("true", "1", "1.0"):
                 record.columns["reply"] = [*record.columns["reply"], name]
                 continue
-        cannot_rank = name in layouts.SCORES and (not is_ranked or isinstance(value, int | float))
+        cannot_rank = name in layouts.SCORES and (not is_ranked or layouts.is_number(value))
         if name in _JUDGES and not cannot_rank and name not in record.columns["ranking"]:
             raise _refusal(name, problem)
         has_one_each = isinstance(value, list) and len(value) == len(record.ranking)

@@ -160,6 +160,10 @@ def _first(row: Row, names: list[str]) -> str:
     return ""
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
 def _is_list_of_dicts(value: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
@@ -362,9 +366,11 @@ def _ranking_columns(row: Row, options: Options) -> tuple[list[str], list[Any], 
 
     responses = row.get("responses")
     if isinstance(responses, list) and responses:
-        for name in [*SCORES, *RANKS]:
-            if isinstance(row.get(name), list) and row[name]:
-                return ["responses", name], responses, row[name]
+        # A single number cannot rank them. An empty column says that their order is not known.
+        names = [name for name in [*SCORES, *RANKS] if name in row and not is_number(row[name])]
+        if names:
+            name = _first(row, names) or names[0]
+            return ["responses", name], responses, row[name]
         return ["responses"], responses, range(0, -len(responses), -1)
 
     if _is_list_of_dicts(row.get("completions")):  # UltraFeedback, before it was made into pairs

@@ -153,6 +153,8 @@ class Reader:
         return Chat(record, self.tokenizer, self.report, self.template_cache)
 
     def require_prompt(self, record: Record) -> None:
+        if "guessed prompt" in record.columns and self.report.used.keys() & layouts.PROMPTS:
+            raise BadRow("no prompt column, which earlier rows have")
         if record.has_prompt():
             role = record.prompt[-1]["role"]
             if record.text is None and role not in ("system", "user", "tool", "ipython"):
@@ -208,6 +210,8 @@ class Reader:
         row = record.row
         unused = [name for name in row if name not in used and not sources.is_blank(row[name])]
         judges.check_prompt(record, unused)
+        if "guessed prompt" in record.columns:
+            self.report.note("with no prompt column, so the prompt is the replies' common start")
         if not record.is_rendered and any(self.is_rendered(row.get(name)) for name in used):
             raise BadRow("a reply that the chat template has rendered, though not its prompt")
         if "reply" in self.parts() or "ranking" in self.parts():

@@ -228,16 +228,15 @@ def _table_rows(lines: Iterator[str], separators: str, columns: Sequence[str]) -
 
 def _check_quotes(lines: list[str], cells: list[str], separator: str, width: int) -> None:
     """Refuse a row that the csv module accepts, but probably not as its writer meant it."""
-    for cell in cells:
-        if separator != "\t" and re.match(' +"', cell) and separator + cell in "".join(lines):
-            raise csv.Error("a space comes before it")
-
-    # Two marks that were meant as text make one cell of all that lies between them.
-    unquoted = [line.rstrip("\n").split(separator) for line in lines]
-    look_like_rows = all(len(row) == width and row[0] for row in unquoted)
-    were_joined = len(lines) > 1 or len(cells) < width
-    if look_like_rows and were_joined and (separator == "\t" or '"' in unquoted[0]):
-        raise csv.Error("it joins several cells or rows")
+    if separator == "\t":
+        # TSV files are often written with no quoting. Two marks that were meant as text then make
+        # one cell of all that lies between them.
+        unquoted = [line.split("\t") for line in lines]
+        look_like_rows = all(len(row) == width and row[0] for row in unquoted)
+        if look_like_rows and (len(lines) > 1 or len(cells) < width):
+            raise csv.Error("it joins several cells or rows")
+    elif any(re.match(' +"', cell) and separator + cell in "".join(lines) for cell in cells):
+        raise csv.Error("a space comes before it")
 
 
 def _find_header(

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from common import Row, UserError
@@ -19,17 +20,7 @@ COLUMNS = {  # what we need to know of a run, and the headers that people give i
 }
 SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _UNITS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t"}
-_SUMMARIES = (
-    "total",
-    "totals",
-    "grand total",
-    "subtotal",
-    "sum",
-    "average",
-    "avg",
-    "mean",
-    "median",
-)
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median):?")
 
 # A header's name, and any unit after it, as in "params (m)", "tokens in billions" or "params_m".
 _HEADER = re.compile(
@@ -68,7 +59,7 @@ def parse_flag(flag: str, text: object) -> float:
 def read_table(source: str, columns: dict[str, str | None]) -> list[Row]:
     """The params, tokens, flops and loss of each run. `columns` has any headers that were named."""
     named = {key: name.strip().lower() for key, name in columns.items() if name}
-    usual = [name for names in COLUMNS.values() for name in names]
+    usual = [name.replace(" ", gap) for name in chain(*COLUMNS.values()) for gap in " _/"]
     rows = sources.read_rows(source, [*usual, *named.values()])
     with blame(source):
         headers = _find_headers(rows, named)
@@ -132,7 +123,8 @@ def _parts(header: str) -> tuple[str, str]:
 
 
 def _require_run(row: Row, loss_header: str) -> None:
-    if any(str(cell).strip(" :").lower() in _SUMMARIES for cell in list(row.values())[:2]):
+    first_cell = next((cell for cell in row.values() if not sources.is_blank(cell)), "")
+    if _SUMMARY.fullmatch(str(first_cell).strip().lower()):
         raise Unsuitable("being a total or an average")
     if str(row.get(loss_header)).strip().lower() in ("", "none", "nan", "inf", "na", "n/a", "-"):
         raise Unsuitable("a loss that is missing or not finite")
@@ -143,7 +135,7 @@ def _read_cell(row: Row, header: str, is_count: bool) -> float:
     if not is_count or unit in ("", "n", "d", "c", "flop", "flops"):
         return parse_number(row.get(header), is_count)
     suffix = _UNITS.get(unit.removesuffix("s"), unit)
-    require(suffix in SUFFIXES, f"the unit {unit!r} is not K, M, B or T: give whole counts")
+    require(suffix in SUFFIXES, f"the unit {unit!r} is unknown: give plain counts, with no unit")
     return parse_number(f"{row.get(header)}{suffix}")
 
 

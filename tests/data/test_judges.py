@@ -108,3 +108,9 @@ def test_a_prompt_is_not_guessed_while_a_column_may_hold_it(tmp_path):
     named = read_one("dpo", row, tmp_path, tokenizer, prompt_column="task")
     guessed = read_one("dpo", row, tmp_path, tokenizer, ignore_columns=["task"])
     assert [text(tokenizer, pair[0]) for pair in (named, guessed)] == ["[u]Double 3.$[a]", "It is"]
+
+
+def test_a_prompt_is_not_guessed_in_a_file_that_has_prompts(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "a.jsonl", [PAIR, {"chosen": "It is 6", "rejected": "It is 3"}])
+    read("dpo", source, with_template(), eval_data=source)
+    assert "1 skipped for no prompt column" in capsys.readouterr().out

@@ -355,6 +355,7 @@ def test_parquet_gives_the_tokens_that_json_does(tmp_path):
         ("dpo", {"chosen": TALK, "rejected": TALK}, "no assistant's turn"),
         ("dpo", {"chosen": [user("a"), bot("x")], "rejected": [user("b"), bot("y")]}, "sides part"),
         ("dpo", {"prompt": "Q", "completion": "A"}, "no column chosen and rejected"),
+        ("rm", {"prompt": "Q", "responses": ["A", "B"], "scores": None}, "one number for each"),
         ("rm", {"prompt": "Q", "responses": ["A", "B"], "scores": [1]}, "one number for each"),
         ("rm", {"prompt": "Q", "responses": ["A", "B"], "scores": [1, "nan"]}, "one number"),
     ],

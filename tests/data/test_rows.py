@@ -124,7 +124,6 @@ def test_written_rows_are_readable_text_and_come_back(tmp_path):
         ("a.tsv", b'prompt\tanswer\na\t1\nb\t"\nc\t3\nd\t"\n', "line 3 .* joins several"),
         ("a.tsv", b'prompt\tanswer\n"\t"\n', "line 2 .* joins several"),
         ("a.tsv", b'prompt\tanswer\na\t"Hi\nb\t5"\n', "line 2 .* joins several"),
-        ("a.csv", b'prompt,answer\na,"\nb,"\n', "line 2 .* joins several"),
         ("a.json", b'{"data": [{"prompt": "a"}]}', "one object per row"),
         ("a.json", b'{\n "data": [\n  {"prompt": "a"}\n ]\n}', "one object per row"),
         ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),

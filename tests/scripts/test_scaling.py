@@ -142,6 +142,7 @@ def test_a_table_with_its_own_names_and_decimal_commas(tmp_path):
         ("params,tokens,loss,val_loss\n125M,2B,2.5,3", "val_loss. Ignored: loss"),
         ("params,tokens,loss,eval/loss\n125M,2B,2.5,3", "eval/loss. Ignored: loss"),
         ("Params (M),Tokens in billions,Loss (nats)\n125,2,3", "params (m), tokens in billions"),
+        ("Run,Params (M),Tokens (B),val_loss\nc,125,2,3", "Ignored: run"),
         ("params_k,tokens [B],loss\n125000,2.000,3", "params_k"),
         ("run,N,D,loss\na,125M,2B,3\nAverage,125M,2B,3", "1 skipped for being a total or an av"),
         ("N,D,loss\n1B,2B,NaN\n125M,2B,3\n2B,2B,", "2 skipped for a loss that is missing"),
