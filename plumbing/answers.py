@@ -19,20 +19,24 @@ Tokens = list[str]
 MAX_LENGTH = 2000  # characters; anything longer is not an answer
 
 
-def accuracy_reward(completions: list[str], answer: list[Any], **_: Any) -> list[float]:
+def accuracy_reward(
+    completions: list[str], answer: list[Any], cut_off: list[bool] | None = None, **_: Any
+) -> list[float]:
     """1 if a completion's final answer, or the whole of it, is the gold answer. Otherwise 0."""
     rewards = []
-    for text, gold in zip(completions, answer, strict=True):
+    cut_off = cut_off or [False] * len(completions)
+    for text, gold, is_cut in zip(completions, answer, cut_off, strict=True):
         expected = _read(_gold_text(gold))
-        is_right = _agree(_read(final_answer(text)), expected) or _agree(_read(text), expected)
-        rewards.append(float(is_right))
+        readings = [final_answer(text, cut_off=True)] if is_cut else [final_answer(text), text]
+        rewards.append(float(any(_agree(_read(reading), expected) for reading in readings)))
     return rewards
 
 
-def is_correct(given: str, gold: object) -> bool:
+def is_correct(given: str, gold: object, cut_off: bool = False) -> bool:
     """Whether an answer that stands alone, or a sentence that states one, is the gold answer."""
     expected = _read(_gold_text(gold))
-    return _agree(_read(_stated_text(given)), expected) or _agree(_read(given), expected)
+    readings = [final_answer(given, cut_off=True)] if cut_off else [_stated_text(given), given]
+    return any(_agree(_read(reading), expected) for reading in readings)
 
 
 def value_of(answer: str) -> Fraction | str:
@@ -52,44 +56,61 @@ def stated_value(given: str) -> Fraction | str:
 
 # ---- Finding the answer in a longer text -------------------------------------------------------
 
-MAGNITUDES = "hundred|thousand|million|billion|trillion|dozen"
-NUMBER_IN_PROSE = r"""
-    (?: (?<![\w)]) - \\? \$? )?                                 # a sign, but 5-3 does not hold -3
-    (?: (?: \d+ (?:,\d{3}(?!\d))* (?:\.\d+)? | \.\d+ ) (?:/\d+)?    # 1,234.5 or 3/4
-      | \\d?frac \{\d+\} \{\d+\} )
-"""
-# A number is matched with any text that changes its meaning, so that 3x is not taken for 3.
+NUMBER_WORDS = (  # these change the number that they stand beside
+    r"minus|negative|moins|menos|минус|sqrt|root.of|squared|cubed|pi|dozens?|tens|hundreds?|mil"
+    r"|thousands?|tausend|mille|тыс\w*|(?:m|b|tr)il+[ijhy]?[aoóõã]\w*|милли[оа]\w*|млн|млрд|lakhs?"
+    r"|crores?|(?:and.\w+.)?(?:half|halve|third|quarter|(?:four|fif|six|seven|eigh|nin|ten)th)s?"
+)
+PUNCTUATION = r".,:;!?\"“”`，：；！？\u0370-\u1fff\u3001-\u303f"  # with other scripts' marks
+# A number is matched with all the text that may belong to it, so that no part is taken for the
+# whole. Reading then shows whether it is a number: 1,000 is, while 3:30, 2-5 and 3x are not.
 NUMBER_IN_CONTEXT = re.compile(
     rf"""
-    (?<![^\s$=+]) {NUMBER_IN_PROSE} [ ]? [a-z] (?=\$?\.?$)      # 3x, at the very end
-    |
-    (?: \\sqrt\{{ | \^\{{? | \}}\{{ )?                          # a root, a power or a denominator
-    {NUMBER_IN_PROSE}
-    (?: \$? ,? [ ] (?:and|or) [ ] \$? {NUMBER_IN_PROSE} )*      # 3 or 9
-    (?: [ ]? (?: {MAGNITUDES} | \\pi ) )?                       # 5 million or 7\pi
+    ( (?: ^ [#* ]* \d+ [.):] [* ]+ \w                           # "2. Subtract" numbers a step
+        | \d+ | \.(?=\d) | \.\.\. | (?<=\d) [^\w\s=] (?=\d)     # digits, and signs between them
+        | (?<=[\d$%]) (?: , | [ ]? (?!is|are|equals|等于|是|为)  # one word between two numbers,
+          (?: [^\W\d]{{1,2}} | [a-zà-я]{{1,12}} ) ,? )          # as in 3 to 5
+          (?: [ ]and | [ ]or )? (?= [ ]? [-$]{{0,2}} \d )
+        | [π½¼¾⅐-⅞⁰-₉十百万萬亿億半负負백천만억] | 千(?![克米]) | マイナス  # other numerals
+        | (?<![a-z]) (?: {NUMBER_WORDS} | step | not | than ) (?![a-z])
+        | \\ (?!text|approx) [a-z]+ | [<>!]=                    # LaTeX, or an inequality
+        | (?<=\d) [a-z]+ | [ ][a-z] (?=\$|\.?\Z) | (?<!\*) \*[ ]?[a-z]\b    # the x of 3x or 3 * x
+        | (?<![a-z]) [a-z]+ (?= [-+*(]?\d | [ ][+*][ ] )        # the x of x + 3
+        | (?![-/][a-z]{{3}}) [^\w\n=≈→{PUNCTUATION}]            # other signs, but not /day
+    )+ ) (?= ( [a-z]* (?:[ ]per[ ][a-z]+)? ) )                  # the next words may be a unit
     """,
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
+# "The answer is B", if no other letter follows. In "The answer is A lot", A is an article.
+CHOICE = re.compile(
+    r"(?i:answer|option|choice)(?: is|:)[\s:*$(]*(?![AI] \w)([A-J])(?=[*$]*(?:[.,:)\n]| [a-z]|$))"
+    r"(?![\s\S]*?\b[A-HJ]\b)"
+)
+WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")  # neither a variable nor a LaTeX command
 BOX = re.compile(r"\\(?:boxed|fbox|framebox) ?\{")
 BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text\{|\}|and|or)*")
 CLOSING_STATEMENT = re.compile(r"(?:\nA:|\bAnswer:|\b[Aa]nswer is\b:?)(.*)")
 
 
-def final_answer(text: str) -> str:
-    """What the last \\boxed{} holds, else what follows the last ####, else the last number."""
+def final_answer(text: str, cut_off: bool = False) -> str:
+    """What the last \\boxed{} holds, else the rest of the last #### line, else the last number.
+
+    A text that was cut off at the length limit has only an answer that it marked and closed.
+    """
     if BOX.search(text):
         return _last_boxes(text)
-    if "####" not in text:
-        return _last_number(text)
 
-    rest = text.rpartition("####")[2].strip()
-    line = rest.partition("\n")[0]
-    if not _is_prose(line):
-        return line
-    if re.match(r"\W*\d", line):  # "18 eggs every day"
-        numbers = NUMBER_IN_CONTEXT.findall(line)
-        return numbers[0] if len(numbers) == 1 else line
-    return _last_number(rest) or line  # it may be a Markdown heading
+    _, mark, rest = text.rpartition("####")
+    line, line_break, below = rest.lstrip().partition("\n")
+    has_words = set(WORD.findall(line)) - {"and", "or"}
+    is_heading = below.strip() and has_words and not isinstance(value_of(line), Fraction)
+    if not mark or is_heading:
+        values = _values(rest)
+        return values[-1] if values and not cut_off else ""
+    if cut_off and not line_break:  # "#### 1" may be the start of 12
+        return ""
+    values = _values(line) if _is_prose(line) else []  # "18 eggs every day"
+    return values[0] if len(values) == 1 else line.strip()
 
 
 def _last_boxes(text: str) -> str:
@@ -101,40 +122,43 @@ def _last_boxes(text: str) -> str:
         if contents and not is_listed:
             break
         contents.append(inside)
-    if not contents[0]:  # the last box is empty, or was cut off
-        return ""
-    return ", ".join(reversed(contents))
+    return ", ".join(reversed(contents)) if contents[0] else ""  # it may be empty or unclosed
 
 
 def _until_closing_brace(text: str) -> tuple[str, str]:
     """The text before and after the brace that closes a box. Both are "" if it is never closed."""
     depth = 1
     for brace in re.finditer(r"\\.|[{}]", text):  # \{ is a character, and opens no group
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return text[: brace.start()], text[brace.end() :]
     return "", ""
 
 
-def _last_number(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    numbers = NUMBER_IN_CONTEXT.findall(text)
-    return numbers[-1] if numbers else ""
+def _values(text: str) -> list[str]:
+    """The choice that a sentence states, or else each of its numbers."""
+    text = re.sub(r"<<[^<>]*>>|</?\w+>", " ", _in_ascii(text))  # GSM8K's calculator, and tags
+    numbers = []
+    for found, next_words in NUMBER_IN_CONTEXT.findall(text):
+        number = found.strip(" *" if found.count("(") == found.count(")") else " *()")
+        if number.startswith("- "):  # a minus sign, a dash or a bullet: we cannot tell
+            number = "?" + number
+        if re.search(r"\d", number):
+            numbers.append(" ".join([number, *filter(_is_unit, next_words.split())]))
+    return CHOICE.findall(text) or numbers
 
 
 def _is_prose(text: str) -> bool:
     """Whether `text` is a sentence rather than a bare answer.
 
-    It is if it is long, or if before any LaTeX it has a word followed by a word or a number.
+    It is if it is long, or if before any LaTeX it has a word that is followed by a word, a number
+    or a colon, or is in another script.
     """
     if "\n" in text or len(text) >= 200:
         return True
     before_latex = text.partition("\\")[0].lower()
     words = re.sub(r"\b(and|or)\b", ",", before_latex)
-    return re.search(r"[a-z]{2}:?( +[a-z]{2}| \$?\d)", words) is not None
+    return re.search(r"[a-z]{2}(: | +[a-z]{2}| \$?\d)|[^\W\d_a-z]{2}", words) is not None
 
 
 def _is_marked(text: str) -> bool:
@@ -146,15 +170,15 @@ def _stated_text(given: str) -> str:
     if _is_marked(given):
         return final_answer(given)
     if _is_prose(given):
-        return _last_number(given) or given
+        return final_answer(given) or given
     return given
 
 
 def _gold_text(gold: object) -> str:
     """All of a gold answer counts, unless it is a worked solution that marks its result."""
-    if not isinstance(gold, str | int | float):
-        return ""
-    if gold != gold:  # only NaN is unequal to itself, and it marks an empty cell
+    if isinstance(gold, list) and len(gold) == 1:  # several could be parts, or alternatives
+        gold = gold[0]
+    if not isinstance(gold, str | int | float) or gold != gold:  # NaN marks an empty cell
         return ""
     text = str(gold).strip()
     if _is_marked(text):
@@ -184,7 +208,7 @@ TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-SYMBOLS = {"$", r"\$", "€", "£", "%", r"\%", "°", r"^\circ", r"^{\circ}", r"\degree"}
+SYMBOLS = {"$", r"\$", "€", "£", "¥", "₹", "%", r"\%", "°", r"^\circ", r"^{\circ}", r"\degree"}
 STYLES = {r"\(", r"\)", r"\[", r"\]", r"\left", r"\right", r"\displaystyle", r"\mathbf"}
 SPACES = {"\\", r"\,", r"\;", r"\:", r"\!", "~", r"\quad", r"\qquad"}
 DECORATION = SYMBOLS | STYLES | SPACES  # none of these changes an answer
@@ -201,13 +225,19 @@ SYNONYMS = {
     "±": r"\pm",
     "π": r"\pi",
     "∞": r"\infty",
-    "\N{MINUS SIGN}": "-",
 }
+
+
+def _in_ascii(text: str) -> str:
+    """The digits of every script, and every kind of dash, in their ASCII forms."""
+    text = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), text)
+    text = re.sub(r"[\u2010-\u2015\u2212\ufe63\uff0d]", "-", text)
+    return text.replace("²", "^2").replace("³", "^3").replace("{,}", ",")
 
 
 def _tokens(text: str) -> Tokens:
     """The numbers, words, commands and signs of `text`, without whatever only decorates them."""
-    text = re.sub(r"(?<=\d)(\{,\}|,\\! ?|\\,)(?=\d{3})", ",", text)  # LaTeX's ways to write 1,000
+    text = re.sub(r"(?<=\d)(,\\! ?|\\,)(?=\d{3})", ",", _in_ascii(text))  # 1,000 in LaTeX
     if text.lstrip().startswith("**"):  # Markdown's bold, and not a power
         text = text.replace("**", "")
 
@@ -218,7 +248,7 @@ def _tokens(text: str) -> Tokens:
             tokens += map(_Upright, _tokens(found["upright"]))
         elif found["top"]:
             tokens += [r"\frac", found["top"], found["bottom"]]
-        elif token == "}" and tokens[-2:-1] == ["{"] and _needs_no_braces(tokens[-1]):
+        elif token == "}" and tokens[-2:-1] == ["{"] and not WORD.fullmatch(tokens[-1]):
             del tokens[-2]  # x^{2} is x^2
         elif token not in DECORATION:
             tokens.append(SYNONYMS.get(token, token))
@@ -233,10 +263,6 @@ class _Upright(str):
 
 def _starts_with(tokens: Tokens, *choices: str) -> bool:
     return len(tokens) > 0 and tokens[0] in choices
-
-
-def _needs_no_braces(token: str) -> bool:
-    return len(token) == 1 or not token.isalpha()
 
 
 def _spelling(tokens: Tokens) -> str:
@@ -261,6 +287,7 @@ class _Answer(NamedTuple):
     name: str = ""  # the x of "x = 5"
     unit: str = ""  # the metres of "5 metres"
     spelling: str = ""  # of the whole answer
+    may_be_decimal: bool = False  # 2,5 is a list, or else a number that differs from 5,2
 
 
 def _agree(given: _Answer, gold: _Answer) -> bool:
@@ -269,10 +296,12 @@ def _agree(given: _Answer, gold: _Answer) -> bool:
         return False
     if given.spelling == gold.spelling:
         return True
+    if given.may_be_decimal and gold.may_be_decimal:
+        return False
     if given.name and gold.name and given.name != gold.name:
         return False
-    measures = {_measure(given.unit), _measure(gold.unit)} - {""}
-    if len(measures) > 1:
+    fewer, more = sorted([_measures(given.unit), _measures(gold.unit)], key=len)
+    if not fewer <= more:
         return False
     return given.value == gold.value
 
@@ -298,7 +327,8 @@ def _read(text: str) -> _Answer:
         return answers[0]._replace(spelling=spelling)
     if len(names) <= 1 and len(units) <= 1:  # x = 1 or x = 2
         values = sorted(str(answer.value) for answer in answers)
-        return _Answer(", ".join(values), "".join(names), "".join(units), spelling)
+        decimal = re.fullmatch(r"\D*\d+\{?,\}?\d+\D*", text)
+        return _Answer(", ".join(values), "".join(names), "".join(units), spelling, bool(decimal))
     if all(answer.name for answer in answers):  # x = 1, y = 2
         values = sorted(f"{answer.name}={answer.value}{answer.unit}" for answer in answers)
         return _Answer(", ".join(values), spelling=spelling)
@@ -411,7 +441,6 @@ OTHER_UNITS = {"unit", "square", "sq", "cubic", "percent", "mph", "people", "chi
 # These could be variables, so they are units only inside \text{}.
 LIKE_VARIABLES = {"m", "s", "g", "h", "l", "L", "N", "J", "W", "V", "C", "F", "mg", "ml", "mL"}
 UNIT_JOINERS = {"per", "a", "an", "each", "of", "old", "s", "h", "/", "-", ".", "^"}
-NUMBER_WORDS = re.compile(rf"(ten|{MAGNITUDES}|lakh|crore|half|halve|third|quarter|\w+th)s")
 
 
 def _without_unit(tokens: Tokens) -> tuple[Tokens, str]:
@@ -441,18 +470,14 @@ def _is_unit(token: str) -> bool:
     if len(token) == 1:
         return False
     word = token.lower()
-    if _measure(word) or word in OTHER_UNITS:
+    if _measures(word) or word in OTHER_UNITS:
         return True
     is_plural = re.fullmatch(r"[a-z]{2,}[^su]s", word) and re.search("[aeiou]", word)
-    return bool(is_plural) and not NUMBER_WORDS.fullmatch(word)
+    return bool(is_plural) and not re.fullmatch(NUMBER_WORDS, word)
 
 
-def _measure(unit: str) -> str:
-    """The first measure in a unit, under its short name. A count of things has none."""
-    for word in unit.lower().split():
-        singular = word.removesuffix("s") if len(word) > 2 else word
-        if singular in MEASURE_OF:
-            return MEASURE_OF[singular]
-        if word in MEASURE_OF:  # inches
-            return MEASURE_OF[word]
-    return ""
+def _measures(unit: str) -> set[str]:
+    """The measures in a unit, under their short names. A count of things has none."""
+    words = unit.lower().split()
+    singulars = [word.removesuffix("s") for word in words if len(word) > 2]
+    return {MEASURE_OF[word] for word in words + singulars if word in MEASURE_OF}

@@ -29,6 +29,12 @@ SAME = [  # the answer given, and the gold one
     (r"2\frac{1}{4}", "2.25"),
     ("0.00001", 1e-5),
     ("**7**", 7.0),
+    ("\N{EN DASH}5", "-5"),
+    ("\N{ARABIC-INDIC DIGIT THREE}", "3"),
+    ("12", ["12"]),
+    ("12 cm²", "12"),
+    ("7, 4", "4,7"),
+    ("2{,}5", "2,5"),
     ("3x", "$3 x$"),
     ("9 and 3", "3 and 9"),
     ("3, 9", "3 and 9"),
@@ -74,6 +80,10 @@ DIFFERENT = [
     ("5", "5 million"),
     (r"5 \text{ million dollars}", "5"),
     ("5 thousands", "5"),
+    ("5 millones", "5"),
+    ("5,2", "2,5"),
+    ("2,05", "2,5"),
+    ("5 feet per second", "5 feet per minute"),
     ("1 million", "1"),
     ("1 half", "1"),
     ("5 eighths", "5"),
@@ -145,6 +155,117 @@ def test_the_answer_within_a_longer_text(completion, gold, reward):
     assert answers.is_correct(completion, gold) == reward
 
 
+def rewards(text, gold, cut_off=False):
+    [reward] = answers.accuracy_reward([text], [gold], cut_off=[cut_off])
+    return {reward, answers.is_correct(text, gold, cut_off)}
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("The answer is \N{EN DASH}5", -5, 5),
+        ("The answer is \N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH DIGIT FIVE}", -5, 5),
+        ("所以结果是-4。", -4, 4),
+        ("所以3加4等于7个苹果。", 7, 4),
+        ("Ответ: -12.", -12, 12),
+        ("उत्तर है १२।", 12, 2),
+        ("So 3 + 4 is 7.", 7, 4),
+        ("She makes 9 * 2 = $<<9*2=18>>18/day.", 18, 2),
+        ("**The total is 1,234.50** (in dollars)", 1234.5, 234.5),
+        ("So it is <answer>18</answer>", 18, 8),
+        (r"So we get \[ x = 18 \text{ in all} \]", 18, 8),
+        ("She ate 2 1/2 pies.", 2.5, 0.5),
+        (r"It is $-\frac{3}{4}$.", -0.75, 0.75),
+        ("The answer is 1e5.", 100000, 5),
+        ("The answer is 3:30", "3:30", 30),
+        ("The point is (3, 5).", "(3, 5)", "3 and 5"),
+        ("It takes 5 hours in all.", "5 hours", "5 minutes"),
+        ("#### 2. Subtract the eaten ones\n7-1=6, so 6 are left.", 6, 2),
+        ("#### **2) Subtract**\nSo 6 are left.", 6, 2),
+        ("#### 2 Subtract the eaten ones\nSo 6 are left.", 6, 2),
+        ("#### 2. 减去\n7-1=6", 6, 2),
+        ("#### 2 apples\nAsk me 6 more.", 2, 6),
+        ("The answer is B.", "B", "A"),
+        ("Answer: **(C)** 12", "C", "B"),
+        ("A cat has 4 legs, so the answer is D because of that.", "D", "A"),
+        ("The answer is A. No, the answer is B. I am sure.", "B", "A"),
+        ("The answer is A total of 12.", 12, "A"),
+        ("The answer is C(5, 2) = 10.", 10, "C"),
+    ],
+)
+def test_a_sentence_has_one_answer(text, right, wrong):
+    assert rewards(text, right) == {1}
+    assert rewards(text, wrong) == {0}
+
+
+PARTS = ["2,5", "2，5", "3:30", "2-5", "2\N{EN DASH}5", "2 - 5", "2~5", "2 to 5", "2 bis 5", "3, 9"]
+PARTS += [
+    "2020-03-05",
+    "3/5/2020",
+    "5.3.2020",
+    "March 5, 2020",
+    "5 March 2020",
+    "3月5日",
+    "3点30分",
+]
+PARTS += ["3 hours and 30 minutes", "3 oder 9", "3 или 9", "3或9", "3分之2", "5'11", "1,23,456"]
+PARTS += ["12 345", "12\N{NARROW NO-BREAK SPACE}345", "12'345", "1.234.567", "1.234,56", "0.33..."]
+PARTS += ["5万", "负5", "5 Millionen", "5 тысяч", "5k", "minus 5", "- 5", "±5", "5‰", "5½", "5²"]
+PARTS += ["5 and a half", "5 eighths", "5 squared", "√5", "sqrt(5)", "the square root of 5", "5π"]
+PARTS += ["2^5", "2 × 10^5", "2 * 5", "x + 5", "x-5", "5 - x", "5x", "5/x", "x >= 5", "less than 5"]
+PARTS += [r"\frac{x}{5}", r"\frac{5}{x}", r"\sqrt[3]{5}", r"0.\overline{3}", r"5\sqrt{x}", "not 5"]
+PARTS += ["5 * x", "x*5", "sin(5)", "$5 x$", "3, or 9"]
+
+
+@pytest.mark.parametrize("whole", PARTS)
+@pytest.mark.parametrize("sentence", ["The answer is {}", "So it is {} in all.", "结果是{}。"])
+def test_a_part_of_a_number_is_never_the_answer(sentence, whole):
+    for part in re.findall(r"\d+", whole) + re.findall(r"\d+\.\d+", whole):
+        assert rewards(sentence.format(whole), part) == {0}
+
+
+@pytest.mark.parametrize(
+    ("text", "gold"),
+    [
+        ("1. Count them\n2. Subtract the eaten ones", 2),
+        ("#### 2. Subtract the eaten ones", 2),
+        ("#### Step 2: subtract\nWe are done.", 2),
+        ("The answer is A or B.", "A"),
+        ("The answer is A or B.", "B"),
+        ("The answer is B, C or D.", "B"),
+        ("The answer is B. No, it is C.", "B"),
+    ],
+)
+def test_a_step_or_a_guess_is_not_an_answer(text, gold):
+    assert rewards(text, gold) == {0}
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "if_cut_off"),
+    [
+        ("That is equivalent to 5 kph whirlwind of", 5, 0),
+        ("5", 5, 0),
+        ("So 6 + 6 is\n#### 1", 1, 0),
+        ("#### Adding up\nWe get 5\n", 5, 0),
+        ("The answer is B", "B", 0),
+        ("#### 12\nQuestion: what is 3", 12, 1),
+        (r"So \boxed{5}, which we check by", 5, 1),
+    ],
+)
+def test_a_cut_off_text_needs_a_marked_and_closed_answer(text, gold, if_cut_off):
+    assert rewards(text, gold) == {1}
+    assert rewards(text, gold, cut_off=True) == {if_cut_off}
+
+
+def test_no_start_of_a_completion_is_paid_for_another_answer():
+    for text in "Of 1 and 2 we make\n#### 12\n", r"Of 1 and 2 we make \boxed{12}":
+        starts = [text[:length] for length in range(len(text) + 1)]
+        cut_off = [True] * len(starts)
+        for gold, paid in (1, 0), (2, 0), (12, 1):
+            got = answers.accuracy_reward(starts, [gold] * len(starts), cut_off)
+            assert got == [0] * len(text) + [paid]
+
+
 def test_the_table_in_the_docs():
     page = (ROOT / "docs" / "rewards.md").read_text("utf-8")
     table = page.partition("| Kind | The same | Different |\n|---|---|---|\n")[2].split("\n\n")[0]
@@ -162,7 +283,9 @@ def test_values_are_fractions_or_text():
     assert answers.gold_value("3 and 9") == answers.value_of("9, 3") != ""
 
 
-@pytest.mark.parametrize("gold", [None, float("nan"), ["18"], " ", "$ $", r"\boxed{}", "1" * 3000])
+@pytest.mark.parametrize(
+    "gold", [None, float("nan"), [], [1, 8], " ", "$ $", r"\boxed{}", "1" * 3000]
+)
 def test_an_unusable_gold_answer_matches_nothing(gold):
     assert answers.gold_value(gold) == ""
     assert answers.accuracy_reward(["", str(gold)], [gold] * 2) == [0, 0]
@@ -170,7 +293,7 @@ def test_an_unusable_gold_answer_matches_nothing(gold):
 
 BITS = [r"\boxed{", "{", "}", "(", ")", r"\{", r"\}", r"\frac", r"\text{", r"\pm", "####", "=", "^"]
 BITS += ["0", "7", "9" * 150, "1e99", ",", ".", "/", "-", " ", "\n", " or ", "cm", "x", "٣", "\\"]
-BITS += ["#", "<n>"]
+BITS += ["#", "<n>", "$", "*", "<<", "mil"]
 
 
 def test_no_text_makes_it_raise():
@@ -183,7 +306,7 @@ def test_no_text_makes_it_raise():
 
 def test_floods_are_read_in_one_pass():
     """Anything quadratic would not get through these within a test run."""
-    for bit in [*BITS, "1 or ", "1,000", r"\boxed{1}, ", r"\frac{1", "answer is "]:
+    for bit in [*BITS, "1 or ", "1,000", r"\boxed{1}, ", r"\frac{1", "answer is ", "answer is B. "]:
         flood = bit * (60_000 // len(bit))
         for text in flood, box(flood), "#### " + flood:
             assert not answers.is_correct(text, "-12345")
