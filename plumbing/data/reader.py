@@ -165,7 +165,7 @@ class Reader:
         if "guessed prompt" in record.columns:
             detail = (
                 "the replies have no common prefix to use as the prompt;"
-                " if a column holds the prompt, name it with --prompt-column"
+                " if most rows lack a prompt, name the column that holds it with --prompt-column"
             )
             raise BadRow("no common prompt", detail)
         if record.prompt:
