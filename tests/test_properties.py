@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers import gradients, plain_logps
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_tokenizer import ours, reference
 
@@ -76,6 +76,8 @@ ROWS = st.fixed_dictionaries({"prompt": CELLS.filter(str.strip), "answer": CELLS
 
 @given(st.lists(ROWS, min_size=1), st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]))
 def test_rows_come_back_as_they_were_written(tmp_path_factory, rows, mark, end):
+    # In a TSV file, such a cell can look like several rows with stray quotes, which are refused.
+    assume(mark != "\t" or not any({*"\t\n"} <= {*cell} for row in rows for cell in row.values()))
     folder = tmp_path_factory.getbasetemp()
     with open(folder / "a.csv", "w", encoding="utf-8-sig", newline=end) as file:
         table = [
