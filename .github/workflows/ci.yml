@@ -32,5 +32,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m pip install -e ".[test]"
-      - run: python -m pytest tests/test_model.py tests/test_rows.py tests/test_paste.py
+      - run: python -m pytest tests/models/test_model.py tests/data/test_rows.py tests/docs/test_paste.py
       - run: python grpo.py --max-steps 5
