@@ -12,7 +12,8 @@ implicit reward to the preferences: one classification loss, with no reward mode
     Sec. 4      a reference, if there is no SFT     fine_tune           --sft-steps
     Eq. 4       the best policy, in the demo        best_reward
 
-Where we differ from the paper: AdamW replaces RMSprop, and the gradient's norm is clipped to 1.
+Where we differ from the paper: AdamW replaces RMSprop, and we clip the gradient's norm to 1. The
+paper's settings are the defaults on a GPU. The demo and a CPU have their own, in DEFAULTS.
 
 The policy starts as the reference, so the first loss is ln 2. Only the margin is trained, so the
 chosen replies' log-probability often falls, and the rejected replies' falls further.
@@ -27,7 +28,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import pairwise, product
 from random import Random
-from statistics import pstdev
+from statistics import fmean, pstdev
 from typing import Literal, NamedTuple
 
 import torch
@@ -44,7 +45,7 @@ class Config(common.AdapterFlags):
 
     beta: Positive[float] | None = None  # how tightly the reference holds the policy (paper: 0.1)
     sft_steps: int = 0  # steps of SFT on the chosen replies; that model is the reference
-    sft_learning_rate: Rate = 2e-5  # the learning rate of --sft-steps
+    sft_learning_rate: Rate | None = None  # the learning rate of --sft-steps
 
     max_steps: Free[int] | None = None  # 0 only evaluates; on a GPU the default is one epoch
     num_train_epochs: Free[Duration[float]] | None = None  # in place of --max-steps
@@ -67,10 +68,12 @@ class Config(common.AdapterFlags):
     def check(self) -> None:
         common.require(bool(self.model) == bool(self.data), "--model and --data go together")
         common.require(not (self.reference and self.sft_steps), "choose --reference or --sft-steps")
+        common.require(self.lora_r or self.adapter or not self.bf16_base, "--bf16-base needs LoRA")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "beta": (0.5, 0.1, 0.1),
+    "sft_learning_rate": (2e-5, 2e-5, 2e-5),
     "max_steps": (400, 15, None),
     "num_train_epochs": (None, None, 1),
     "learning_rate": (1e-3, 1e-5, 1e-6),
@@ -81,7 +84,10 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_size": (1000, 64, 1000),
     "eval_steps": (40, 0, 0),
 }
-ADAPTER_DEFAULTS = {"learning_rate": (2e-3, 1e-4, 1e-5)}  # with --lora-r
+ADAPTER_DEFAULTS = {  # with --lora-r, since an adapter needs larger steps
+    "sft_learning_rate": (2e-3, 1e-3, 2e-4),
+    "learning_rate": (2e-3, 1e-4, 1e-5),
+}
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
@@ -90,7 +96,8 @@ ADAPTER_DEFAULTS = {"learning_rate": (2e-3, 1e-4, 1e-5)}  # with --lora-r
 # Eqs. 1, 2  Preferences follow Bradley-Terry, p(yw > yl) = sigmoid(r(yw) - r(yl)), and RLHF fits
 #            a reward model r to them by maximum likelihood.
 # Eq. 3      It then looks for the policy that maximises E r(y) - beta KL(pi || pi_ref).
-# Eq. 4      That policy is known: pi(y) = pi_ref(y) exp(r(y) / beta) / Z, though Z is intractable.
+# Eq. 4      That policy is known: pi(y) = pi_ref(y) exp(r(y) / beta) / Z. But Z, which makes it
+#            add up to 1, is a sum over all possible replies, and cannot be computed.
 # Eq. 5      Solve for the reward: r(y) = beta log(pi(y) / pi_ref(y)) + beta log Z.
 # Eqs. 6, 7  Both replies share Z, so it cancels in Eq. 1. What is left fits the policy directly.
 # Sec. 4     The gradient raises yw and lowers yl with weight sigmoid(r(yl) - r(yw)), so the pairs
@@ -144,6 +151,8 @@ def dpo(
     steps = config.max_steps
     if steps is None:
         steps = math.ceil(config.num_train_epochs * len(pairs) / config.batch_size)
+    epochs = steps * config.batch_size / len(pairs)
+    common.say(f"{steps:,} steps of {config.batch_size:,} rows come to {epochs:.3g} epochs")
 
     run.place(policy)
     if config.sft_steps:
@@ -221,21 +230,17 @@ def pair_loss(logps: Tensor, ref_logps: Tensor, config: Config) -> tuple[Tensor,
     return loss, {"loss": loss.detach()} | metrics
 
 
-def score_new_pairs(reference: Transformer, batch: list[Pair], known: dict, config: Config) -> None:
-    """The reference is frozen, so it scores each pair once. `known` caches the result."""
-    new = [pair for pair in batch if key_of(pair) not in known]
-    for pair, logps in zip(new, score(reference, new, config), strict=True):
-        known[key_of(pair)] = logps
-
-
 @torch.no_grad()
-def score(model: Transformer, pairs: Sequence[Pair], config: Config) -> list[list[float]]:
-    """`pair_logps` as [chosen, rejected] for each pair. The ranks share the work."""
+def score_new_pairs(reference: Transformer, batch: list[Pair], known: dict, config: Config) -> None:
+    """The reference is frozen, so it scores each pair once, and `known` keeps the result."""
 
     def work(micro: Sequence[Pair]) -> list[list[float]]:
-        return pair_logps(model, micro).T.tolist()
+        return pair_logps(reference, micro).T.tolist()  # [chosen, rejected] for each pair
 
-    return common.share_out(work, pairs, config.micro_batch_size)
+    new = [pair for pair in batch if key_of(pair) not in known]
+    scores = common.share_out(work, new, config.micro_batch_size)
+    for pair, logps in zip(new, scores, strict=True):
+        known[key_of(pair)] = logps
 
 
 def key_of(pair: Pair) -> int:
@@ -284,24 +289,31 @@ def evaluate(
     """The held-out pairs' loss, rewards and sequential KL, and the entropy of samples."""
     if not pairs:
         return {}
-    logps = torch.tensor(score(policy, pairs, config)).T  # (2, pairs)
-    ref_logps = torch.tensor(score(reference, pairs, config)).T
-    _, metrics = pair_loss(logps, ref_logps, config)
-    figures = {key: value.item() for key, value in metrics.items()}
 
-    wins = []  # each pair's part in rewards/accuracies
-    for own, ref in zip(logps.split(1, dim=1), ref_logps.split(1, dim=1), strict=True):
-        _, metrics = pair_loss(own, ref, config)
-        wins.append(metrics["rewards/accuracies"].item())
+    def work(micro: Sequence[Pair]) -> list[Row]:
+        return figures_by_pair(policy, reference, micro, config)
+
+    by_pair = common.share_out(work, pairs, config.micro_batch_size)
+    figures = {key: fmean(row[key] for row in by_pair) for key in by_pair[0]}
+    wins = [row["rewards/accuracies"] for row in by_pair]
     figures["rewards/accuracies_stderr"] = pstdev(wins) / math.sqrt(len(pairs))
-
-    def kl_of(micro: Sequence[Pair]) -> list[list[float]]:
-        return sequential_kl(policy, reference, micro).T.tolist()
-
-    kl = torch.tensor(common.share_out(kl_of, pairs, config.micro_batch_size))  # (pairs, 2)
-    figures["sequential_kl/chosen"], figures["sequential_kl/rejected"] = kl.mean(0).tolist()
     figures["entropy"] = sample_entropy(policy, tokenizer, pairs, config, run)
     return figures
+
+
+def figures_by_pair(
+    policy: Transformer, reference: Transformer, pairs: Sequence[Pair], config: Config
+) -> list[Row]:
+    """What a step would log, for each pair by itself."""
+    logps = pair_logps(policy, pairs).cpu()  # (2, B)
+    ref_logps = pair_logps(reference, pairs).cpu()
+    kl = sequential_kl(policy, reference, pairs).cpu()
+    rows = []
+    for i in range(len(pairs)):
+        _, metrics = pair_loss(logps[:, [i]], ref_logps[:, [i]], config)
+        metrics["sequential_kl/chosen"], metrics["sequential_kl/rejected"] = kl[:, i]
+        rows.append({key: value.item() for key, value in metrics.items()})
+    return rows
 
 
 def sequential_kl(policy: Transformer, reference: Transformer, pairs: Sequence[Pair]) -> Tensor:
@@ -433,7 +445,7 @@ def make_toy(seed: int) -> tuple[Transformer, list[Row], list[Row]]:
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances = every_logp(model).exp()
 
-    rows = []  # 60,000 pairs to train on, and 1,000 to hold out
+    rows = []  # 15,250 pairs for each question: 60,000 to train on, and 1,000 to hold out
     for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
         first, second = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
         first_wins = torch.rand(len(first)) < torch.sigmoid(r[first] - r[second])  # DPO's Eq. 1
@@ -488,6 +500,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             import lora
 
             lora.adapt(policy, config)
+        tokenizer.suit_endings_to(policy)
         reference = job.load_beside(config.reference, tokenizer) if config.reference else None
 
         columns = {"chosen": config.chosen_column, "rejected": config.rejected_column}

@@ -14,23 +14,24 @@ added into the matrix so that inference costs no more, and one base model can se
     Eq. 4       do two updates share directions?    subspace_similarity
     Sec. 7.3    what does the update amplify?       amplification
 
-Where we differ from the paper, whose values in Config are GPT-2's (Table 11):
+Where we differ from the paper:
 - A starts uniform, as in the authors' code, and not Gaussian. Eq. 2's sum is a mean over tokens.
-- We clip the gradient's norm to 1, and have no label smoothing. By default the learning rate is
-  constant, and there is no weight decay or dropout.
+- We clip the gradient's norm to 1, and have no label smoothing.
+- By default a run is shorter, with no warm-up, decay of the learning rate, weight decay or dropout.
+  Config's comments give the paper's settings for GPT-2 (Table 11).
 
 Shapes: a matrix maps k inputs to d outputs, and r is the rank. A sequence has T tokens.
 """
 
 import math
 import sys
+import timeit
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
-from timeit import repeat
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -69,6 +70,7 @@ class Config(common.Flags):
     def check(self) -> None:
         common.require(bool(self.model) == bool(self.data), "--model and --data go together")
         common.require(self.lora_dropout < 1, "--lora-dropout must be under 1")
+        common.require(self.lora_r or self.adapter or not self.bf16_base, "--bf16-base needs LoRA")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
@@ -160,6 +162,8 @@ def merge_lora(model: nn.Module, merged: bool = True) -> nn.Module:
         if layer.merged != merged:
             if layer.weight.itemsize < 4:
                 model.float()
+            # W0 may be shared, with a tied embedding or another model, so change a copy.
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
             matrix_of(layer).data.add_(layer.delta(), alpha=1 if merged else -1)
             layer.merged = merged
     return model
@@ -212,6 +216,12 @@ def find_targets(model: nn.Module, targets: Sequence[str]) -> list[str]:
             known = sorted({name.rpartition(".")[2] for name in linears})
             raise ValueError(f"no linear layer is named {target}; there are {', '.join(known)}")
         names += found
+
+    for name in names:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(owner, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+            cause = f"{type(owner).__name__} reads its weight directly, and would skip the update"
+            raise ValueError(f"{name} cannot be adapted: {cause}")
     return names
 
 
@@ -259,6 +269,8 @@ def lora(
     steps = config.max_steps
     if steps is None:
         steps = math.ceil(config.num_train_epochs * len(rows) / config.batch_size)
+    epochs = steps * config.batch_size / len(rows)
+    common.say(f"{steps:,} steps of {config.batch_size:,} rows come to {epochs:.3g} epochs")
 
     if not is_ready:
         adapt(model, config, config.lora_dropout)
@@ -271,7 +283,7 @@ def lora(
 
     for step in run.steps(steps, test, show=["loss"]):
         model.train()  # which turns on any dropout
-        torch.manual_seed(hash((config.seed, step, common.rank())))
+        torch.manual_seed(hash((config.seed, step, common.rank())))  # for its masks
         batch = common.batch_at(rows, step, config.batch_size, config.seed)
         run.log(batch_loss(model, batch, config))
         fraction = common.schedule(step, steps, config.warmup_steps, config.lr_scheduler_type)
@@ -423,7 +435,7 @@ def take_turns(model: Transformer, adapters: dict[str, Adapter]) -> dict[str, st
 
     def milliseconds() -> float:
         """The fastest of 50 answers."""
-        return 1000 * min(repeat(answer, number=1, repeat=50))
+        return 1000 * min(timeit.repeat(answer, number=1, repeat=50))
 
     replies = {}
     for task, adapter in adapters.items():
@@ -484,10 +496,14 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             return demo_with_files(config, job)
         base, tokenizer = job.load(config.model, model)
         config = job.run.configure(config, defaults_for(config), base)
+        if model is None:
+            adapt(base, config, config.lora_dropout)
+        tokenizer.suit_endings_to(base)
+
         columns = {"completion": config.completion_column}
         rows, held_out = job.read(data.Demonstrations, tokenizer, make=Span, columns=columns)
 
-        sizes = lora(base, tokenizer, rows, held_out, config, job.run, is_ready=model is not None)
+        sizes = lora(base, tokenizer, rows, held_out, config, job.run, is_ready=True)
         job.run.save_model(base, tokenizer)  # adapter/ has only A and B, and model/ is merged
         return job.finish([("step", ["loss", "eval_loss"])], **sizes)
 

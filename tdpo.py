@@ -16,7 +16,8 @@ The losses, their signs and the KL's direction agree with the authors' code. The
 are not checked against the paper's text: Eq. 7 is from that code's repository, Eqs. 10-18 are from
 a secondary account, and Eqs. 8, 9 and Algorithm 1 are unconfirmed.
 
-Where we differ from the paper: AdamW replaces RMSprop, and the gradient's norm is clipped to 1.
+Where we differ from the paper: AdamW replaces RMSprop, and we clip the gradient's norm to 1. The
+paper's settings are the defaults on a GPU. The demo and a CPU have their own, in DEFAULTS.
 
 The first loss is ln 2. TDPO2 keeps both replies' sequential KL below DPO's. TDPO1 need not: it is
 rewarded for raising the chosen reply's. As in DPO, both replies' log-probabilities often fall.
@@ -31,7 +32,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import pairwise, product
 from random import Random
-from statistics import pstdev
+from statistics import fmean, pstdev
 from typing import Literal, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ class Config(common.AdapterFlags):
     variant: Literal[1, 2] = 2  # TDPO1 or TDPO2
     alpha: float = 0.5  # TDPO2's weight on the KL term, times beta (paper: 0.5); 0 is DPO
     sft_steps: int = 0  # steps of SFT on the chosen replies; that model is the reference
-    sft_learning_rate: Rate = 2e-5  # the learning rate of --sft-steps
+    sft_learning_rate: Rate | None = None  # the learning rate of --sft-steps
 
     max_steps: Free[int] | None = None  # 0 only evaluates; on a GPU the default is one epoch
     num_train_epochs: Free[Duration[float]] | None = None  # in place of --max-steps
@@ -73,10 +74,12 @@ class Config(common.AdapterFlags):
     def check(self) -> None:
         common.require(bool(self.model) == bool(self.data), "--model and --data go together")
         common.require(not (self.reference and self.sft_steps), "choose --reference or --sft-steps")
+        common.require(self.lora_r or self.adapter or not self.bf16_base, "--bf16-base needs LoRA")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU
     "beta": (0.5, 0.1, 0.1),
+    "sft_learning_rate": (2e-5, 2e-5, 2e-5),
     "max_steps": (400, 15, None),
     "num_train_epochs": (None, None, 1),
     "learning_rate": (1e-3, 1e-5, 5e-6),
@@ -87,7 +90,10 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_size": (1000, 64, 1000),
     "eval_steps": (40, 0, 0),
 }
-ADAPTER_DEFAULTS = {"learning_rate": (2e-3, 1e-4, 5e-5)}  # with --lora-r
+ADAPTER_DEFAULTS = {  # with --lora-r, since an adapter needs larger steps
+    "sft_learning_rate": (2e-3, 1e-3, 2e-4),
+    "learning_rate": (2e-3, 1e-4, 5e-5),
+}
 
 # ---- The loss ----------------------------------------------------------------------------------
 #
@@ -174,6 +180,8 @@ def tdpo(
     steps = config.max_steps
     if steps is None:
         steps = math.ceil(config.num_train_epochs * len(pairs) / config.batch_size)
+    epochs = steps * config.batch_size / len(pairs)
+    common.say(f"{steps:,} steps of {config.batch_size:,} rows come to {epochs:.3g} epochs")
 
     run.place(policy)
     if config.sft_steps:
@@ -336,20 +344,27 @@ def evaluate(
     if not pairs:
         return {}
 
-    def work(micro: Sequence[Pair]) -> list[Tensor]:
-        return list(score(policy, reference, micro).cpu().split(1, dim=2))
+    def work(micro: Sequence[Pair]) -> list[Row]:
+        return figures_by_pair(policy, reference, micro, config)
 
-    by_pair = common.share_out(work, pairs, config.micro_batch_size)  # each (3, 2, 1)
-    _, metrics = pair_loss(torch.cat(by_pair, dim=2), config)
-    figures = {key: value.item() for key, value in metrics.items()}
-
-    wins = []  # each pair's part in rewards/accuracies
-    for scores in by_pair:
-        _, metrics = pair_loss(scores, config)
-        wins.append(metrics["rewards/accuracies"].item())
+    by_pair = common.share_out(work, pairs, config.micro_batch_size)
+    figures = {key: fmean(row[key] for row in by_pair) for key in by_pair[0]}
+    wins = [row["rewards/accuracies"] for row in by_pair]
     figures["rewards/accuracies_stderr"] = pstdev(wins) / math.sqrt(len(pairs))
     figures["entropy"] = sample_entropy(policy, tokenizer, pairs, config, run)
     return figures
+
+
+def figures_by_pair(
+    policy: Transformer, reference: Transformer, pairs: Sequence[Pair], config: Config
+) -> list[Row]:
+    """What a step would log, for each pair by itself."""
+    scores = score(policy, reference, pairs).cpu()  # (3, 2, B)
+    rows = []
+    for i in range(len(pairs)):
+        _, metrics = pair_loss(scores[:, :, [i]], config)
+        rows.append({key: value.item() for key, value in metrics.items()})
+    return rows
 
 
 def sample_entropy(
@@ -462,7 +477,7 @@ def make_toy(seed: int) -> tuple[Transformer, list[Row], list[Row]]:
     model.lm_head.weight.data *= 0.1  # nearly uniform, so that the pairs cover all the replies
     chances = every_logp(model).exp()
 
-    rows = []  # 60,000 pairs to train on, and 1,000 to hold out
+    rows = []  # 15,250 pairs for each question: 60,000 to train on, and 1,000 to hold out
     for question, p, r in zip(QUESTIONS, chances, true_rewards(), strict=True):
         first, second = p.multinomial(2 * 15_250, replacement=True).view(2, -1)
         first_wins = torch.rand(len(first)) < torch.sigmoid(r[first] - r[second])  # DPO's Eq. 1
@@ -518,6 +533,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             import lora
 
             lora.adapt(policy, config)
+        tokenizer.suit_endings_to(policy)
         reference = job.load_beside(config.reference, tokenizer) if config.reference else None
 
         columns = {"chosen": config.chosen_column, "rejected": config.rejected_column}

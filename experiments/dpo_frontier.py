@@ -5,7 +5,6 @@
 Each point is a finished run. For each seed, all runs share a reference and pairs.
 """
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ import dpo
 import tdpo
 from common import Row
 from experiments.plot_runs import panels
-from plumbing import pretrained
 from plumbing.files import write_json
 
 METHODS: dict[str, Row] = {
@@ -34,21 +32,17 @@ def main(
 ) -> None:
     results = []
     for seed in seeds:
-        with tempfile.TemporaryDirectory() as toy:
-            dpo.make_toy(Path(toy), seed)
-            files = f"{toy}/base", f"{toy}/toy.jsonl", f"{toy}/toy_eval.jsonl"
-            model, tokenizer = pretrained.load(files[0])
-            for beta in betas:
-                for method, flags in METHODS.items():
-                    config = tdpo.Config(*files, beta=beta, seed=seed, max_steps=max_steps, **flags)
-                    config.eval_steps, config.eval_size = 0, 256
-                    config.output_dir = f"{toy}/{method} {beta}"
-                    after = tdpo.train(config)["after"]
-                    results.append({"method": method, "beta": beta, "seed": seed} | after)
+        for beta in betas:
+            for method, flags in METHODS.items():
+                config = tdpo.Config(beta=beta, seed=seed, max_steps=max_steps, **flags)
+                config.eval_steps, config.eval_size = 0, 256
+                after = tdpo.demo(config).after
+                results.append({"method": method, "beta": beta, "seed": seed} | after)
 
+    reference, *_ = dpo.make_toy(seeds[-1])
     figure, (left, right) = panels(2)
     kls = np.linspace(0, 1.1 * max(r["exact/kl"] for r in results), 50)
-    ref_logps, rewards = dpo.every_logp(model, tokenizer), dpo.true_rewards()
+    ref_logps, rewards = dpo.every_logp(reference), dpo.true_rewards()
     left.plot(kls, [dpo.best_reward(ref_logps, rewards, kl) for kl in kls], "k", label="exact best")
     for method in METHODS:
         runs = [r for r in results if r["method"] == method]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
@@ -21,8 +22,7 @@ import tdpo
 from common import Row
 from experiments.pieces import gain, interval, measured, trained
 from experiments.plot_runs import keep, panels, plot_means, read_log
-from plumbing import pretrained
-from plumbing.data import split
+from plumbing import Job, data, pretrained
 from plumbing.models import devices
 
 METHODS = {"DPO": dpo, "TDPO2": tdpo}
@@ -47,16 +47,27 @@ class Settings:
     output: Path = Path("docs/results/dpo_hh")
 
 
+def held_out_pairs(config: Any, size: int) -> list[tdpo.Pair]:
+    """Those that a run with --eval-size `size` would test on."""
+    with TemporaryDirectory() as folder:
+        config = replace(config, eval_size=size, output_dir=folder)
+        with Job("tdpo", config) as job:
+            model, tokenizer = job.load(config.model)
+            job.run.configure(config, tdpo.DEFAULTS, model)
+            _, pairs = job.read(data.Pairs, tokenizer, make=tdpo.Pair)
+    return pairs
+
+
 @torch.no_grad()
 def marks(config: Any, size: int, name: str) -> dict[str, list[float]]:
     """Each measure's value on each of `size` held-out pairs. `config.model` is the reference."""
-    device = devices.pick_device("auto")
+    device = common.join_ranks()
     reference, tokenizer = pretrained.load(config.model)
     policy, _ = pretrained.load(name)
     for model in policy, reference:
         devices.place(model, device, config)
-    _, pairs = split.read_pairs(replace(config, eval_size=size), tokenizer, tdpo.Pair)
-    scores = [tdpo.score(policy, reference, micro) for micro in common.my_chunks(pairs, 2)]
+    pairs = held_out_pairs(config, size)
+    scores = [tdpo.score(policy, reference, micro) for micro, _ in common.micro_batches(pairs, 2)]
     logratio, kl, _ = torch.cat(scores, dim=2)  # each (2, pairs)
 
     alpha = getattr(config, "alpha", 0)  # with 0, TDPO2's loss is DPO's
@@ -78,8 +89,8 @@ def marks(config: Any, size: int, name: str) -> dict[str, list[float]]:
 
     if config.eval_data:  # on the test pairs only, in groups of 16 so that it has an interval
         result["entropy"] = [
-            tdpo.sample_entropy(policy, tokenizer, list(group), replace(config, seed=i), 0)
-            for i, group in enumerate(common.my_chunks(pairs, 16))
+            tdpo.sample_entropy(policy, tokenizer, group, replace(config, seed=i), common.Run())
+            for i, (group, _) in enumerate(common.micro_batches(pairs, 16))
         ]
     return result
 
@@ -92,7 +103,7 @@ def main(settings: Settings) -> None:
         micro_batch_size=4,
         warmup_steps=4,
         max_length=settings.max_length,
-        eval_size=0,
+        eval_size=1,  # so that the split holds pairs out, for `marks` to score
         save_steps=32,
         dtype=settings.dtype,
     )

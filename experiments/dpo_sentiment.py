@@ -106,7 +106,7 @@ def measure(name: str, prompts: list[Ids], judge: Judge, settings: Settings) -> 
     reference, _ = pretrained.load(settings.model)
     replies = sample(policy, prompts, 1, settings)
     kls = []
-    for chunk in common.my_chunks(range(len(prompts)), 16):
+    for chunk, _ in common.micro_batches(range(len(prompts)), 16):
         inputs = [prompts[i] for i in chunk], [replies[i][:-1] for i in chunk]
         own, ref = (m.logits(common.completion_states(m, *inputs)) for m in (policy, reference))
         kls += tdpo.sequential_kl(ref, own, torch.ones(own.shape[:2])).tolist()  # KL(pi || pi_ref)

@@ -61,7 +61,8 @@ def bleu(name: str, settings: Settings) -> float:
 
 def run(r: int, matrices: str, seed: int, settings: Settings) -> Row:
     folder = settings.runs / f"{matrices}-{r}-seed{seed}"
-    config = lora.Config(settings.model, settings.data, settings.eval_data, "mr", "ref", r)
+    config = lora.Config(settings.model, settings.data, eval_data=settings.eval_data, lora_r=r)
+    config.prompt_column, config.completion_column = "mr", "ref"
     config.target_modules = tuple(f"{letter}_proj" for letter in matrices)
     config.max_steps, config.eval_size = settings.steps, settings.eval_size
     config.dtype, config.seed = settings.dtype, seed

@@ -61,7 +61,7 @@ def counts_by_prompt(file: str, name: str) -> list[list[float]]:
     model, tokenizer = pretrained.load(name)
     references = read_references(file)
     counts = []
-    for chunk in common.my_chunks(list(references), 32):
+    for chunk, _ in common.micro_batches(list(references), 32):
         prompts = [tokenizer.encode_prompt(prompt) for prompt in chunk]
         replies = common.generate(model, prompts, range(len(chunk)), tokenizer.stop_ids, 64, 0)
         targets = [tokenizer.encode_reply(references[prompt][0]) for prompt in chunk]
@@ -103,7 +103,8 @@ def amplification(model: str, adapter: Path) -> Row:
 
 
 def main(settings: Settings) -> None:
-    config = lora.Config(settings.model, settings.data, settings.validation_data, "mr", "ref")
+    config = lora.Config(settings.model, settings.data, eval_data=settings.validation_data)
+    config.prompt_column, config.completion_column = "mr", "ref"
     config.batch_size, config.lr_scheduler_type = 8, "linear"
     config.eval_size, config.dtype = settings.validation_size, settings.dtype
     config.seed = settings.seed

@@ -36,6 +36,14 @@ def transcript(bos: str, eos: str) -> str:
     return source.replace("BOS", json.dumps(bos), 1)
 
 
+def with_last_ending(source: str, old: str, new: str) -> str:
+    """The template `source`, but a final reply ends with `new`. Prompts stay as they were."""
+    captured = "{% set text %}\n" + source.removesuffix("\n") + "{% endset %}"
+    is_reply = f"messages[-1]['role'] == 'assistant' and text.endswith({json.dumps(old)})"
+    changed = f"text[:-{len(old)}] + {json.dumps(new)}"
+    return f"{captured}{{{{ {changed} if {is_reply} else text }}}}"
+
+
 def compile_template(source: str, variables: dict[str, str]) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]

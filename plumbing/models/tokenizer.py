@@ -11,7 +11,7 @@ import tiktoken
 
 import common
 from common import Ids, Row, UserError
-from plumbing.messages import blame, require
+from plumbing.messages import blame, require, say
 from plumbing.models import templates
 from plumbing.models.templates import BREAK
 
@@ -170,6 +170,7 @@ class Tokenizer(common.Tokenizer):
         if isinstance(source, list):  # several, by name
             source = {entry["name"]: entry["template"] for entry in source}["default"]
         self.template = templates.compile_template(source, named) if source else None
+        self._source = source
 
         # What the template writes after a reply, found by rendering a placeholder reply.
         self.closing = ""
@@ -182,6 +183,7 @@ class Tokenizer(common.Tokenizer):
         ends = self._control_ids(self.closing + named["eos_token"])
         self.stop_ids = list(dict.fromkeys([*ends[:1], *ends[-1:], *listed_stop_ids]))
         self.eos_ids = self._control_ids(named["eos_token"])
+        self._learned_ends = self.eos_ids + listed_stop_ids
 
         bos = self.decode(self.bos, control=True)
         eos = self.decode(self.stop_ids[:1], control=True)
@@ -263,6 +265,20 @@ class Tokenizer(common.Tokenizer):
         if not self.template:
             self.template = self._transcript
             self.settings = self.settings | {"chat_template": self._transcript_source}
+
+    def suit_endings_to(self, model: common.Transformer) -> None:
+        """End replies with the EOS token, if `model` could not learn the template's closing token.
+
+        A base model may have a template whose closing token it never wrote, and does not list as
+        an end. That token's row of the output layer is untrained, and stays so if it is frozen.
+        """
+        is_frozen = not any(weight.requires_grad for weight in model.lm_head.parameters())
+        if is_frozen and self.eos_ids and self.stop_ids[0] not in self._learned_ends:
+            eos = self.decode(self.eos_ids, control=True)
+            source = templates.with_last_ending(self._source, self.closing, eos)
+            self.settings = self.settings | {"chat_template": source}
+            self._read_template(self.stop_ids)
+            say(f"Replies end with {eos}, since the output layer is frozen")
 
     def set_template_kwargs(self, text: str | None) -> None:
         """Give the template the variables in --chat-template-kwargs."""

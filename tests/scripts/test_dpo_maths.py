@@ -1,12 +1,12 @@
 """DPO's and TDPO's equations, against hand calculations, a plain computation and TRL."""
 
+import ast
 import copy
-import inspect
 import math
 
 import pytest
 import torch
-from helpers import gradients, plain_logps
+from helpers import ROOT, gradients, plain_logps
 from torch import tensor
 from torch.testing import assert_close
 
@@ -14,7 +14,6 @@ import common
 import dpo
 import tdpo
 from plumbing import pretrained
-from plumbing.data import sources
 
 PAIRS = [
     dpo.Pair([1, 2, 3], [4, 8], [5, 6, 0, 8], row=1),
@@ -147,32 +146,46 @@ def test_the_best_reward_at_a_kl_by_hand():
     assert dpo.true_rewards()[0, dpo.REPLIES.index("abaf")] == 2 + 1
 
 
-def test_the_toy_lists_everything_that_its_model_can_say(tmp_path):
-    dpo.make_toy(tmp_path, seed=0)
-    model, tokenizer = pretrained.load(str(tmp_path / "base"))
-    replies = [tokenizer.encode(reply) for reply in dpo.REPLIES]
+def test_the_toy_lists_everything_that_its_model_can_say():
+    model, rows, _ = dpo.make_toy(seed=0)
+    replies = [dpo.LETTERS.encode(reply) for reply in dpo.REPLIES]
     logps, _ = common.completion_logps(model, [[0]] * len(replies), replies)
     assert logps.sum(1).exp().sum().item() == pytest.approx(1, abs=1e-5)
 
     # Labels follow Bradley-Terry: a reply that is better by 1 wins sigmoid(1) of the time.
     rewards, index = dpo.true_rewards().tolist(), {r: i for i, r in enumerate(dpo.REPLIES)}
     gaps = []
-    for row in sources.read_rows(str(tmp_path / "toy.jsonl"), []):
+    for row in rows:
         reward = rewards[dpo.QUESTIONS.index(row["prompt"])]
         gaps.append(reward[index[row["chosen"]]] - reward[index[row["rejected"]]])
     assert gaps.count(1) / (gaps.count(1) + gaps.count(-1)) == pytest.approx(sigmoid(1), abs=0.02)
 
 
+def test_evaluation_gives_each_pairs_plain_figures(models):
+    config = tdpo.Config(beta=0.3)
+    for script in dpo, tdpo:
+        rows = script.figures_by_pair(*models, PAIRS, config)
+        for row, (prompt, *replies, _) in zip(rows, PAIRS, strict=True):
+            for side, reply in zip(["chosen", "rejected"], replies, strict=True):
+                logratio, kl = plain_scores(*models, prompt, reply)
+                found = row[f"rewards/{side}"], row[f"sequential_kl/{side}"]
+                assert found == pytest.approx((0.3 * logratio.item(), kl.item()), abs=1e-5)
+
+
+def definitions(script):
+    """The source of each function and class, with the script's own name made DPO's."""
+    source = (ROOT / f"{script}.py").read_text("utf-8").replace("tdpo", "dpo")
+    named = [node for node in ast.parse(source).body if hasattr(node, "name")]
+    return {node.name: ast.get_source_segment(source, node) for node in named}
+
+
 def test_the_twins_differ_only_where_the_papers_do():
-    source = [
-        {name: inspect.getsource(f) for name, f in vars(script).items() if inspect.isfunction(f)}
-        for script in (dpo, tdpo)
-    ]
-    differing = {
-        name for name in source[0].keys() & source[1] if source[0][name] != source[1][name]
-    }
-    method = {"score", "logratio_and_kl", "pair_loss", "evaluate", "backward"}
-    assert differing == method | {"train", "check", "__getattr__"}
+    first, second = definitions("dpo"), definitions("tdpo")
+    differing = {name for name in first | second if first.get(name) != second.get(name)}
+    loss = {"Config", "dpo_loss", "pair_loss", "figures_by_pair"}
+    scoring = {"pair_logps", "score", "logratio_and_kl", "sequential_kl"}
+    cache = {"dpo", "backward", "score_new_pairs", "key_of"}  # TDPO's loss cannot use one
+    assert differing == loss | scoring | cache
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights
 import common
 import dpo
 import tdpo
-from plumbing import pretrained
+from plumbing import data, pretrained
 from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 
 
@@ -47,7 +47,8 @@ def bot(text):
 def read(tmp_path, rows, max_length=100, template=None):
     plain = byte_tokenizer()
     tokenizer = Tokenizer(plain.spec, plain.settings | {"chat_template": template})
-    pairs = dpo.read_pairs(write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer, max_length)
+    reader = data.Pairs(tokenizer, max_length, make=dpo.Pair)
+    pairs = reader.read(write_jsonl(tmp_path / "rows.jsonl", rows)).rows
     return [tuple(tokenizer.decode(ids, control=True) for ids in pair[:3]) for pair in pairs]
 
 
@@ -129,11 +130,14 @@ def test_unusable_pairs_are_counted_in_the_output(tmp_path, capsys):
         read(tmp_path, rows[3:4])
 
 
-def test_held_out_prompts_are_never_trained_on(tmp_path):
+def test_held_out_prompts_are_never_trained_on(script, tiny_bytes, tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(script, script.__name__, lambda *arguments: given.extend(arguments[2:4]))
     rows = [{"prompt": f"{i % 50}?", "chosen": str(i), "rejected": "no"} for i in range(200)]
-    config = dpo.Config(data=write_jsonl(tmp_path / "pairs.jsonl", rows), max_length=20)
-    kept, held = dpo.read_data(config, byte_tokenizer(), tmp_path)
-    assert (len(kept), len(held)) == (180, 20)
+    file = write_jsonl(tmp_path / "pairs.jsonl", rows)
+    script.train(script.Config(tiny_bytes, file, output_dir=str(tmp_path / "out")))
+    kept, held = given
+    assert len(kept) + len(held) == 200 and 8 <= len(held) <= 40
     assert not {str(p.prompt) for p in kept} & {str(p.prompt) for p in held}
 
 
@@ -183,7 +187,7 @@ def test_a_resumed_run_equals_an_unbroken_one(script, settings, tmp_path, sft_st
 def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_path):
     settings |= dict(sft_steps=2, eval_data=settings["data"])
     one = train(script, settings, output_dir=str(tmp_path / "one"))
-    for name in f"{script.__name__}.py", "common.py":  # and these two files are enough
+    for name in f"{script.__name__}.py", "common.py":  # with plumbing/, no other script is needed
         shutil.copy(ROOT / name, tmp_path)
     shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
     done = run_script(f"{script.__name__}.py", settings | dict(micro_batch_size=2), 2, cwd=tmp_path)
@@ -196,6 +200,7 @@ def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_pat
     [
         (dict(beta=0.0), "--beta cannot be 0"),
         (dict(beta=-0.1), "--beta cannot be -0.1"),
+        (dict(bf16_base=True), "--bf16-base needs LoRA"),
         (dict(max_length=3), "all rows skipped: .* no difference that fits"),
         (dict(rows=[{"prompt": "1", "chosen": "2"}]), "row 1: no column chosen and rejected"),
         (dict(rows=[{"chosen": "2", "rejected": "1"}]), "no common prompt|lack a prompt"),

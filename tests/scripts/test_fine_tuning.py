@@ -1,14 +1,14 @@
-"""The usual settings of lora.py, dpo.py and tdpo.py, and LoRA under the other scripts."""
+"""The usual settings of lora.py, dpo.py and tdpo.py, and their --lora-r."""
 
 import copy
 import math
-import sys
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from helpers import assert_same_run, flags, metrics, run_script, summary, weights, write_jsonl
+from helpers import assert_same_run, metrics, run_script, summary, weights, write_jsonl
 from torch.testing import assert_close
 
 import common
@@ -16,19 +16,27 @@ import dpo
 import lora
 import r1
 import tdpo
-from experiments import plot_runs, with_lora
+from experiments import plot_runs
 from plumbing import pretrained
+from plumbing.runs import plots
 
 each_script = pytest.mark.parametrize("script", [lora, dpo, tdpo], ids=lambda s: s.__name__)
+each_twin = pytest.mark.parametrize("script", [dpo, tdpo], ids=["dpo", "tdpo"])
 
 
 @pytest.fixture
 def settings(tiny, tmp_path):
-    """Twenty rows, of which eighteen are trained on."""
+    """Twenty rows, some of which are held out."""
     prompts = [f"{a}+{b}?" for a in ("0", "1", "2", "3", "10") for b in range(4)]
     rows = [{"prompt": p, "chosen": "3", "rejected": "01", "answer": "3"} for p in prompts]
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
     return dict(model=tiny, data=data, batch_size=4, output_dir=str(tmp_path / "out"))
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """Drawing one takes longer than these runs do."""
+    monkeypatch.setattr(plots, "curves", lambda *arguments: None)
 
 
 def train(script, settings, **changes):
@@ -56,25 +64,49 @@ def test_after_the_warm_up_a_schedule_is_that_of_transformers(script, kind, sett
 
 
 @each_script
-def test_epochs_give_the_steps_and_a_resume_stretches_the_schedule(script, settings, capsys):
+def test_epochs_give_the_steps_and_a_resume_stretches_them(script, settings, tmp_path, capsys):
     settings |= dict(learning_rate=0.01, lr_scheduler_type="linear", eval_size=0)
-    run = train(script, settings, num_train_epochs=1)
-    assert "5 steps of 4 rows come to 1.11 epochs" in capsys.readouterr().out
-    train(script, settings, num_train_epochs=2, resume=True)
+    rows = [{"prompt": "0?", "chosen": "3", "rejected": "01", "answer": "3"}]
+    settings["eval_data"] = write_jsonl(tmp_path / "test.jsonl", rows)  # so all 20 are trained on
+    run = train(script, settings, num_train_epochs=0.9)
+    assert "5 steps of 4 rows come to 1 epochs" in capsys.readouterr().out
+    train(script, settings, num_train_epochs=1.7, resume=True)
     expected = transformers_rates("linear", 5) + transformers_rates("linear", 9)[5:]
     assert rates(run) == pytest.approx(expected)
 
 
-@each_script
-def test_weight_decay_shrinks_each_weight_by_the_rate_times_the_decay(script, settings, tmp_path):
-    settings |= dict(max_steps=1, learning_rate=0.01) | ({"lora_r": 0} if script is lora else {})
+@pytest.mark.parametrize(("script", "family"), [(lora, "gpt2"), (dpo, "qwen2"), (tdpo, "qwen3")])
+def test_weight_decay_shrinks_what_transformers_does(script, family, settings, tmp_path):
+    model = common.Transformer(common.ModelConfig(9, 16, 32, 1, 2, model_type=family))
+    pretrained.save(model, pretrained.load_tokenizer(settings["model"]), tmp_path / "base/model")
+    settings |= dict(model=str(tmp_path / "base/model"), lora_r=0, eval_size=0)
+    settings |= dict(max_steps=1, learning_rate=0.01)
     plain = weights(train(script, settings, output_dir=str(tmp_path / "plain")))
     decayed = weights(train(script, settings, weight_decay=2))
-    start = pretrained.load(settings["model"])[0].lm_head.weight
-    assert_close(plain["lm_head.weight"] - decayed["lm_head.weight"], 0.02 * start)
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(settings["model"])
+    names = transformers.Trainer.get_decay_parameter_names(None, theirs)
+    for name, start in weights(tmp_path / "base").items():
+        assert_close(plain[name] - decayed[name], 0.02 * start * (name in names), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("script", [dpo, tdpo], ids=["dpo", "tdpo"])
+@pytest.mark.parametrize(
+    ("script", "function"), [(dpo, "pair_logps"), (tdpo, "score"), (lora, "target_loss")]
+)
+def test_evaluation_follows_an_edit_to_the_scoring(
+    script, function, settings, tmp_path, monkeypatch
+):
+    """A batch is the whole file, so a step's loss is the held-out loss of the step before."""
+    settings |= dict(eval_data=settings["data"], batch_size=20, max_steps=2, eval_steps=1)
+    unedited = metrics(train(script, settings, output_dir=str(tmp_path / "unedited")))
+    original = getattr(script, function)
+    monkeypatch.setattr(script, function, lambda *arguments: 3 * original(*arguments))
+    first, second = metrics(train(script, settings))
+    assert first["eval_loss"] == pytest.approx(second["loss"], abs=1e-5)
+    assert first["eval_loss"] != pytest.approx(unedited[0]["eval_loss"], abs=1e-3)
+
+
+@each_twin
 def test_a_trained_model_is_scored_against_the_one_that_it_started_from(script, settings, tmp_path):
     trained = train(script, settings, max_steps=5)
     settings |= dict(model=f"{trained}/model", max_steps=0, reference=settings["model"])
@@ -142,56 +174,64 @@ def test_runs_are_compared_by_their_results_and_the_flags_that_differ(settings, 
     ]
 
 
-# ---- LoRA under another script ----
+# ---- --lora-r ----
 
 
-def through_lora(monkeypatch, *words, **settings):
-    monkeypatch.setattr(sys, "argv", ["with_lora.py", *words, *flags(settings)])
-    with_lora.main()
-    return settings["output_dir"]
+@each_script
+def test_an_adapter_opens_in_peft_from_any_directory(script, settings, tmp_path, monkeypatch):
+    base = Path(settings["model"])
+    monkeypatch.chdir(base.parent)
+    run = train(script, settings, model=base.name, lora_r=2, max_steps=3, learning_rate=0.01)
+    monkeypatch.chdir(tmp_path)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{run}/adapter")
+    ids = tokenizer("1+2?", return_tensors="pt").input_ids
+    assert ids.tolist() == [[1, 4, 2, 5]]
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(f"{run}/adapter")(ids).logits
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert_close(adapted, load(f"{run}/model")(ids).logits)
+    assert not torch.allclose(adapted, load(base)(ids).logits, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", with_lora.SCRIPTS)
-def test_one_command_is_seeded_resumes_and_leaves_an_adapter(name, settings, tmp_path, monkeypatch):
-    settings |= dict(lora_r=2, learning_rate=0.01)
-    if name in ("grpo", "r1"):
-        (tmp_path / "long.py").write_text("def f(completions):\n    return map(len, completions)\n")
-        settings |= dict(reward=f"{tmp_path}/long.py:f", max_completion_length=4)
-    if name == "r1":
-        settings |= dict(stage="zero")
-    whole = through_lora(
-        monkeypatch, name, **settings | dict(output_dir=tmp_path / "a", max_steps=4)
-    )
-    run = through_lora(monkeypatch, name, **settings, max_steps=2)
-    through_lora(monkeypatch, resume=True, output_dir=run, max_steps=4)
-    assert_same_run(whole, run)
-
-    ids = torch.tensor([[1, 2, 3]])
-    base = transformers.AutoModelForCausalLM.from_pretrained(settings["model"])
-    untrained = base(ids).logits
-    adapted = peft.PeftModel.from_pretrained(base, f"{run}/adapter")(ids).logits
-    merged = transformers.AutoModelForCausalLM.from_pretrained(f"{run}/model")(ids).logits
-    assert_close(adapted, merged)
-    assert not torch.allclose(adapted, untrained, atol=1e-3)
+@each_twin
+@pytest.mark.parametrize("sft_steps", [0, 2])
+def test_a_run_with_an_adapter_resumes(script, sft_steps, settings, tmp_path):
+    settings |= dict(lora_r=2, sft_steps=sft_steps)
+    whole = train(script, settings, max_steps=4, output_dir=str(tmp_path / "whole"))
+    train(script, settings, max_steps=2)
+    assert_same_run(whole, train(script, settings, max_steps=4, resume=True))
 
 
 @pytest.mark.slow
-def test_two_ranks_sharded_or_not_train_the_same_adapter(settings, tmp_path, monkeypatch):
-    settings |= dict(learning_rate=0.01, max_steps=3)
-    one = through_lora(monkeypatch, "dpo", **settings)
-    for name, more in {"plain": {}, "sharded": {"fsdp": True}}.items():
-        two = settings | more | dict(output_dir=tmp_path / name)
-        done = run_script(["-m", "experiments.with_lora", "dpo"], two, ranks=2)
-        assert done.returncode == 0, done.stderr
-        assert_same_run(one, tmp_path / name, tolerance=1e-4)
+@each_twin
+@pytest.mark.parametrize("more", [{}, {"fsdp": True}], ids=["plain", "fsdp"])
+def test_two_ranks_train_the_same_adapter(script, more, settings, tmp_path):
+    settings |= dict(lora_r=2, sft_steps=2, max_steps=3, micro_batch_size=1, batch_size=3)
+    one = train(script, settings, output_dir=str(tmp_path / "one"))
+    done = run_script(f"{script.__name__}.py", settings | more, ranks=2)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(one, settings["output_dir"], tolerance=1e-4)
 
 
-def test_the_reference_shares_the_frozen_weights_and_no_others(tiny):
-    policy = lora.add_lora(pretrained.load(tiny)[0])
-    reference = dpo.make_reference(policy, None, dpo.Config())
+@each_twin
+def test_the_reference_shares_the_frozen_weights_and_no_others(script, settings, monkeypatch):
+    models = []
+    monkeypatch.setattr(script, "evaluate", lambda *arguments: models.append(arguments[:2]))
+    train(script, settings, lora_r=2, max_steps=1)
+    policy, reference = models[-1]
     for own, theirs in zip(policy.parameters(), reference.parameters(), strict=True):
         assert (own.data_ptr() == theirs.data_ptr()) != own.requires_grad
     assert sum(p.requires_grad for p in policy.parameters()) == 8
+
+
+@each_twin
+def test_a_given_adapter_is_part_of_the_reference(script, settings, tmp_path):
+    sft = train(lora, settings, max_steps=5, learning_rate=0.01, output_dir=str(tmp_path / "sft"))
+    settings |= dict(max_steps=1)
+    [first] = metrics(train(script, settings, adapter=f"{sft}/adapter"))
+    [merged] = metrics(train(script, settings, model=f"{sft}/model", output_dir=f"{sft}-merged"))
+    assert first["loss"] == pytest.approx(math.log(2))
+    assert first["logps/chosen"] == pytest.approx(merged["logps/chosen"], abs=1e-5)
 
 
 # ---- On a model from transformers ----

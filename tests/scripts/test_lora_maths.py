@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import common
 import lora
 from plumbing import pretrained
+from plumbing.models import adapters
 from plumbing.models.tokenizer import byte_tokenizer
 
 IDS = tensor([[1, 5, 2, 7, 3, 3, 0]])
@@ -94,14 +95,14 @@ def test_merging_into_bf16_keeps_a_small_update():
 
 def test_adapters_of_other_ranks_and_targets_take_turns(tiny):
     model = pretrained.load(tiny)[0]
-    adapters, outputs = [{}], [logits(model)]
+    saved, outputs = [{}], [logits(model)]
     for r, targets in (2, ["q_proj"]), (3, ["all-linear"]):
         outputs.append(logits(trained(lora.add_lora(model, r, target_modules=targets))))
-        adapters.append(lora.get_adapter(model))
+        saved.append(lora.get_adapter(model))
         lora.set_adapter(model, {})
     assert not torch.allclose(outputs[1], outputs[2])
     for i in 1, 2, 0, 1:
-        assert_close(logits(lora.merge_lora(lora.set_adapter(model, adapters[i]))), outputs[i])
+        assert_close(logits(lora.merge_lora(lora.set_adapter(model, saved[i]))), outputs[i])
 
 
 @pytest.mark.parametrize(
@@ -167,7 +168,7 @@ def test_pefts_loads_here_with_its_outputs_and_gradients(base, more, tmp_path):
     theirs.double()(ids, labels=ids).loss.backward()
     nn.functional.cross_entropy(model.double().logits(model(ids))[0, :-1], ids[0, 1:]).backward()
     adapter = lora.get_adapter(model)
-    for name, ours in lora.peft_names(model).items():
+    for name, ours in adapters.peft_names(model).items():
         if ours[0] in adapter:
             layer = theirs.get_submodule(f"base_model.model.{name}")
             found = [adapter[ours[0]].A.grad, torch.cat([adapter[n].B.grad for n in ours])]
@@ -205,3 +206,49 @@ def test_a_tied_head_is_not_a_target(tmp_path):
     model = pretrained.load(random_model(tmp_path, "llama"))[0]
     with pytest.raises(ValueError, match="lm_head; there are down_proj, gate_proj, k_proj"):
         lora.add_lora(copy.deepcopy(model), target_modules=["lm_head"])
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+def test_merging_into_a_tied_head_leaves_the_embedding_alone(tmp_path):
+    base = random_model(tmp_path / "base", "llama")
+    config = peft.LoraConfig(r=2, target_modules=["lm_head"])
+    theirs = trained(peft.get_peft_model(hugging_face(base), config))
+    theirs.save_pretrained(tmp_path / "adapter")
+    model, tokenizer = pretrained.load(base)
+    plain = logits(model)
+    lora.set_adapter(model, lora.read_adapter(model, tmp_path / "adapter"))
+    assert_close(logits(lora.merge_lora(model)), theirs(IDS).logits)
+    assert_close(logits(lora.set_adapter(copy.deepcopy(model), {})), plain)
+    pretrained.save(lora.merge_and_unload(model), tokenizer, tmp_path / "merged")
+    assert_close(hugging_face(tmp_path / "merged")(IDS).logits, theirs(IDS).logits)
+
+
+def test_merging_leaves_alone_a_copy_that_shares_the_base(tiny):
+    model = trained(lora.add_lora(pretrained.load(tiny)[0]))
+    reference, expected = common.copy_of(model), logits(model)
+    lora.merge_lora(model)
+    assert torch.equal(logits(reference), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        (nn.TransformerEncoderLayer, "linear1"),
+        (nn.TransformerDecoderLayer, "all-linear"),
+        (nn.MultiheadAttention, "out_proj"),
+    ],
+)
+def test_a_layer_that_torch_would_not_call_is_refused(kind, target):
+    model = kind(8, 2, batch_first=True)
+    with pytest.raises(ValueError, match=r"(linear1|out_proj) cannot be adapted"):
+        lora.add_lora(model, target_modules=[target])
+    assert all(p.requires_grad for p in model.parameters())
+
+
+@torch.no_grad()
+def test_torchs_decoder_layer_applies_an_adapter_in_inference():
+    model, x = nn.TransformerDecoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(1, 3, 8)
+    plain = model(x, x)
+    adapted = trained(lora.add_lora(model, target_modules=["linear1", "linear2"]))(x, x)
+    assert not torch.allclose(adapted, plain, atol=1e-3)
+    assert_close(lora.merge_and_unload(model)(x, x), adapted)

@@ -19,7 +19,7 @@ from helpers import (
 import common
 import lora
 from experiments import lora_e2e, lora_latency, lora_subspaces
-from plumbing import pretrained
+from plumbing import data, pretrained
 from plumbing.files import read_json
 from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 
@@ -42,12 +42,13 @@ def train(settings, ready=None, **changes):
     return Path(lora.train(lora.Config(**settings | changes), ready)["config"]["output_dir"])
 
 
-def shown(tmp_path, row, template=None, **flags):
+def shown(tmp_path, row, template=None, max_length=100, **columns):
     """Each sequence of a row, with its targets between braces."""
     tokenizer = byte_tokenizer()
     tokenizer = Tokenizer(tokenizer.spec, tokenizer.settings | {"chat_template": template})
     file = write_jsonl(tmp_path / "row.jsonl", [row])
-    [spans], texts = lora.read_examples(file, tokenizer, lora.Config(**flags)), []
+    [spans] = data.Demonstrations(tokenizer, max_length, columns=columns).read(file).rows
+    texts = []
     for prompt, rest, is_target in spans:
         pieces = [tokenizer.decode([i], True).replace("<|end|>", "$") for i in rest]
         marked = "".join(f"{{{p}}}" if t else p for p, t in zip(pieces, is_target, strict=True))
@@ -81,7 +82,7 @@ def test_every_layout_has_its_targets_on_the_replies(tmp_path):
         ),
     ]:
         assert shown(tmp_path, row) == [plain] and shown(tmp_path, row, TEMPLATE) == [chat]
-    named = dict(prompt_column="MR", completion_column="ref")
+    named = dict(prompt="MR", completion="ref")
     assert shown(tmp_path, {"mr": "Q", "Ref": "abc"}, max_length=3, **named) == ["Q{ab}"]
 
 
@@ -99,7 +100,8 @@ def test_the_loss_is_a_mean_over_target_tokens(tiny):
     rows = [[lora.Span([1], [2], [True])], [lora.Span([3, 1], [4, 5, 6], [True, False, True])]]
     logps = torch.cat([plain_logps(model, [1], [2]), plain_logps(model, [3, 1], [4, 5, 6])[::2]])
     [expected] = torch.autograd.grad(-logps.mean(), model.lm_head.weight)
-    assert lora.mean_loss(model, rows, size=1) == pytest.approx(-logps.mean().item())
+    record = lora.batch_loss(model, rows, lora.Config(micro_batch_size=1))
+    assert record["loss"] == pytest.approx(-logps.mean().item())
     torch.testing.assert_close(model.lm_head.weight.grad, expected)
 
 
@@ -151,6 +153,7 @@ def test_a_bf16_base_trains_as_an_fp32_one_does_under_autocast(settings, tmp_pat
         (dict(max_length=4), "all rows skipped: 16 skipped for no room"),
         (dict(lora_r=-1), "--lora-r cannot be -1"),
         (dict(bf16_base=True), "needs --dtype bfloat16"),
+        (dict(bf16_base=True, lora_r=0), "--bf16-base needs LoRA"),
     ],
 )
 def test_mistakes_are_named(settings, changes, message):
@@ -193,10 +196,10 @@ def test_no_arguments_matches_full_fine_tuning_with_few_parameters(tmp_path, see
 def test_the_experiments_run(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(lora_e2e, "RANKS", [(4, "qv")])
     monkeypatch.setattr(lora_e2e, "EQUAL_BUDGET", [(8, "k")])
-    data = write_jsonl(
+    file = write_jsonl(
         tmp_path / "e.jsonl", [{"mr": f"{i % 3}?", "ref": f"{i} 1"} for i in range(4)]
     )
-    lora_e2e.main(lora_e2e.Settings(data, data, tiny, 2, runs=tmp_path, output=tmp_path / "e2e"))
+    lora_e2e.main(lora_e2e.Settings(file, file, tiny, 2, runs=tmp_path, output=tmp_path / "e2e"))
     assert all(r["loss"] < r["before"] for r in read_json(tmp_path / "e2e.json"))
     same = [tmp_path / "qv-4-seed0/adapter"] * 3
     lora_subspaces.main(*same, model=tiny, output=tmp_path / "phi")
