@@ -68,7 +68,6 @@ class Config(common.AdapterFlags):
     def check(self) -> None:
         common.require(bool(self.model) == bool(self.data), "--model and --data go together")
         common.require(not (self.reference and self.sft_steps), "choose --reference or --sft-steps")
-        common.require(self.lora_r or self.adapter or not self.bf16_base, "--bf16-base needs LoRA")
 
 
 DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a GPU

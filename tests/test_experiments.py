@@ -209,11 +209,13 @@ def test_the_long_lora_study_scores_bleu_as_sacrebleu_does(tiny, tmp_path):
     rows = [{"mr": f"{i % 3}?", "ref": f"{i} 1 2 3 4"} for i in range(6)]
     data = write_jsonl(tmp_path / "e2e.jsonl", rows)
     places = dict(runs=tmp_path / "runs", output=tmp_path / "out")
-    lora_vs_full.main(lora_vs_full.Settings(data, data, data, tiny, 1, 3, **places))
+    held = write_jsonl(tmp_path / "held.jsonl", [{"mr": "3?", "ref": "3 1 2 3 4"}])
+    lora_vs_full.main(lora_vs_full.Settings(data, held, data, tiny, 1, 3, **places))
     results = files.read_json(tmp_path / "out.json")
     assert results["LoRA, rank 4"]["table_7"]["norm_dW"] > 0
 
-    config = lora.Config(tiny, data, data, "mr", "ref", 0, max_steps=25, learning_rate=0.01)
+    config = lora.Config(tiny, data, lora_r=0, max_steps=25, learning_rate=0.01, eval_size=0)
+    config.prompt_column, config.completion_column = "mr", "ref"
     lora.train(replace(config, output_dir=str(tmp_path / "fitted")))
     model = str(tmp_path / "fitted/model")
     bleu, _ = lora_vs_full.scores(np.array(lora_vs_full.counts_by_prompt(data, model)))

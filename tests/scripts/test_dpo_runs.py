@@ -84,14 +84,10 @@ def test_every_layout_gives_the_same_pair(tmp_path, layout):
 
 
 def test_plain_text_stays_as_typed(tmp_path):
-    rows = [
-        dict(prompt="Answer: ", chosen="007", rejected=7),
-        dict(chosen="It is hot", rejected="It is hazy"),
-    ]
-    assert read(tmp_path, rows) == [
-        ("Answer: ", "007<|end|>", "7<|end|>"),
-        ("It is", " hot<|end|>", " hazy<|end|>"),
-    ]
+    row = dict(prompt="Answer: ", chosen="007", rejected=7)
+    assert read(tmp_path, [row]) == [("Answer: ", "007<|end|>", "7<|end|>")]
+    row = dict(chosen="It is hot", rejected="It is hazy")
+    assert read(tmp_path, [row]) == [("It is", " hot<|end|>", " hazy<|end|>")]
 
 
 def test_a_prompt_is_never_lost_in_silence(tmp_path):
@@ -131,11 +127,16 @@ def test_unusable_pairs_are_counted_in_the_output(tmp_path, capsys):
 
 
 def test_held_out_prompts_are_never_trained_on(script, tiny_bytes, tmp_path, monkeypatch):
-    given = []
-    monkeypatch.setattr(script, script.__name__, lambda *arguments: given.extend(arguments[2:4]))
+    given, loop = [], getattr(script, script.__name__)
+
+    def spy(policy, tokenizer, pairs, held_out, *rest):
+        given.extend([pairs, held_out])
+        loop(policy, tokenizer, pairs, held_out, *rest)
+
+    monkeypatch.setattr(script, script.__name__, spy)
     rows = [{"prompt": f"{i % 50}?", "chosen": str(i), "rejected": "no"} for i in range(200)]
     file = write_jsonl(tmp_path / "pairs.jsonl", rows)
-    script.train(script.Config(tiny_bytes, file, output_dir=str(tmp_path / "out")))
+    script.train(script.Config(tiny_bytes, file, max_steps=0, output_dir=str(tmp_path / "out")))
     kept, held = given
     assert len(kept) + len(held) == 200 and 8 <= len(held) <= 40
     assert not {str(p.prompt) for p in kept} & {str(p.prompt) for p in held}
@@ -185,7 +186,8 @@ def test_a_resumed_run_equals_an_unbroken_one(script, settings, tmp_path, sft_st
 
 @pytest.mark.slow
 def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_path):
-    settings |= dict(sft_steps=2, eval_data=settings["data"])
+    tests = [{"prompt": f"{i}?", "chosen": "3" * (1 + i), "rejected": "01"} for i in range(5)]
+    settings |= dict(sft_steps=2, eval_data=write_jsonl(tmp_path / "tests.jsonl", tests))
     one = train(script, settings, output_dir=str(tmp_path / "one"))
     for name in f"{script.__name__}.py", "common.py":  # with plumbing/, no other script is needed
         shutil.copy(ROOT / name, tmp_path)
@@ -200,7 +202,7 @@ def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_pat
     [
         (dict(beta=0.0), "--beta cannot be 0"),
         (dict(beta=-0.1), "--beta cannot be -0.1"),
-        (dict(bf16_base=True), "--bf16-base needs LoRA"),
+        (dict(bf16_base=True), "--bf16-base is for an adapter"),
         (dict(max_length=3), "all rows skipped: .* no difference that fits"),
         (dict(rows=[{"prompt": "1", "chosen": "2"}]), "row 1: no column chosen and rejected"),
         (dict(rows=[{"chosen": "2", "rejected": "1"}]), "no common prompt|lack a prompt"),

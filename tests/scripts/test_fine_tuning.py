@@ -93,17 +93,25 @@ def test_weight_decay_shrinks_what_transformers_does(script, family, settings, t
 @pytest.mark.parametrize(
     ("script", "function"), [(dpo, "pair_logps"), (tdpo, "score"), (lora, "target_loss")]
 )
-def test_evaluation_follows_an_edit_to_the_scoring(
-    script, function, settings, tmp_path, monkeypatch
-):
-    """A batch is the whole file, so a step's loss is the held-out loss of the step before."""
-    settings |= dict(eval_data=settings["data"], batch_size=20, max_steps=2, eval_steps=1)
-    unedited = metrics(train(script, settings, output_dir=str(tmp_path / "unedited")))
+def test_evaluation_follows_an_edit_to_the_scoring(script, function, tiny, monkeypatch):
+    if script is lora:
+        rows = [[lora.Span([1, 2], [3, 8], [True, True])], [lora.Span([4], [8], [True])]]
+    else:
+        rows = [script.Pair([1, 2], [3, 8], [0, 1, 8]), script.Pair([4], [8], [5, 8])]
+
+    def losses():
+        """On the same rows and weights: that of the evaluation after step 1, and of step 2."""
+        run = common.Run()
+        config = script.Config(max_steps=2, eval_steps=1, batch_size=2, learning_rate=0.01)
+        getattr(script, script.__name__)(*pretrained.load(tiny), rows, rows, config, run)
+        return run.history[0]["eval_loss"], run.history[1]["loss"]
+
+    unedited, _ = losses()
     original = getattr(script, function)
     monkeypatch.setattr(script, function, lambda *arguments: 3 * original(*arguments))
-    first, second = metrics(train(script, settings))
-    assert first["eval_loss"] == pytest.approx(second["loss"], abs=1e-5)
-    assert first["eval_loss"] != pytest.approx(unedited[0]["eval_loss"], abs=1e-3)
+    held_out, trained = losses()
+    assert held_out == pytest.approx(trained, abs=1e-5)
+    assert held_out != pytest.approx(unedited, abs=1e-3)
 
 
 @each_twin

@@ -123,7 +123,7 @@ def test_trainable_counts(layers, width, matrices, r, count):
     with torch.device("meta"):
         shape = common.ModelConfig(50257, width, 4 * width, layers, 16, model_type="gpt2")
         model = common.Transformer(shape)
-    lora.add_lora(model, r, target_modules=[f"{x}_proj" for x in matrices])
+        lora.add_lora(model, r, target_modules=[f"{x}_proj" for x in matrices])
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == count
 
 

@@ -199,7 +199,8 @@ def test_the_experiments_run(tiny, tmp_path, monkeypatch):
     file = write_jsonl(
         tmp_path / "e.jsonl", [{"mr": f"{i % 3}?", "ref": f"{i} 1"} for i in range(4)]
     )
-    lora_e2e.main(lora_e2e.Settings(file, file, tiny, 2, runs=tmp_path, output=tmp_path / "e2e"))
+    held = write_jsonl(tmp_path / "held.jsonl", [{"mr": "3?", "ref": f"{i} 1"} for i in range(4)])
+    lora_e2e.main(lora_e2e.Settings(file, held, tiny, 2, runs=tmp_path, output=tmp_path / "e2e"))
     assert all(r["loss"] < r["before"] for r in read_json(tmp_path / "e2e.json"))
     same = [tmp_path / "qv-4-seed0/adapter"] * 3
     lora_subspaces.main(*same, model=tiny, output=tmp_path / "phi")
