@@ -120,8 +120,10 @@ def test_unusable_pairs_are_counted_in_the_output(tmp_path, capsys):
     assert "1 cut to --max-length 8 (row 1)" in printed
     assert "2 skipped for no difference that fits in --max-length 8 (rows 2, 3)" in printed
     assert "1 skipped for identical replies (row 4)" in printed
-    assert "2 skipped for an empty reply (rows 5, 6)" in printed
-    assert "2 skipped for no common prompt (rows 7, 8)" in printed
+    assert "1 skipped for an empty reply (row 5)" in printed
+    assert "1 skipped for nothing under chosen and rejected (row 6)" in printed
+    assert "1 skipped for no prompt column, which earlier rows have (row 7)" in printed
+    assert "1 skipped for no common prompt (row 8)" in printed
     with pytest.raises(common.UserError, match="all rows skipped: 1 skipped for identical"):
         read(tmp_path, rows[3:4])
 
