@@ -30,7 +30,7 @@ def main(
     max_steps: int = 160,
     output: Path = Path("docs/results/dpo_frontier"),
 ) -> None:
-    results = []
+    results: list[Row] = []
     for seed in seeds:
         for beta in betas:
             for method, flags in METHODS.items():

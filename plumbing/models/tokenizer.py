@@ -170,7 +170,7 @@ class Tokenizer(common.Tokenizer):
         if isinstance(source, list):  # several, by name
             source = {entry["name"]: entry["template"] for entry in source}["default"]
         self.template = templates.compile_template(source, named) if source else None
-        self._source = source
+        self._source = source or ""
 
         # What the template writes after a reply, found by rendering a placeholder reply.
         self.closing = ""
