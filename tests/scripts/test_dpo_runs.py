@@ -10,7 +10,7 @@ from helpers import ROOT, assert_same_run, metrics, run_script, summary, weights
 import common
 import dpo
 import tdpo
-from plumbing import pretrained
+from plumbing import data, pretrained
 from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 
 
@@ -47,7 +47,8 @@ def bot(text):
 def read(tmp_path, rows, max_length=100, template=None):
     plain = byte_tokenizer()
     tokenizer = Tokenizer(plain.spec, plain.settings | {"chat_template": template})
-    pairs = dpo.read_pairs(write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer, max_length)
+    reader = data.Pairs(tokenizer, max_length, make=dpo.Pair)
+    pairs = reader.read(write_jsonl(tmp_path / "rows.jsonl", rows)).rows
     return [tuple(tokenizer.decode(ids, control=True) for ids in pair[:3]) for pair in pairs]
 
 
@@ -83,14 +84,10 @@ def test_every_layout_gives_the_same_pair(tmp_path, layout):
 
 
 def test_plain_text_stays_as_typed(tmp_path):
-    rows = [
-        dict(prompt="Answer: ", chosen="007", rejected=7),
-        dict(chosen="It is hot", rejected="It is hazy"),
-    ]
-    assert read(tmp_path, rows) == [
-        ("Answer: ", "007<|end|>", "7<|end|>"),
-        ("It is", " hot<|end|>", " hazy<|end|>"),
-    ]
+    row = dict(prompt="Answer: ", chosen="007", rejected=7)
+    assert read(tmp_path, [row]) == [("Answer: ", "007<|end|>", "7<|end|>")]
+    row = dict(chosen="It is hot", rejected="It is hazy")
+    assert read(tmp_path, [row]) == [("It is", " hot<|end|>", " hazy<|end|>")]
 
 
 def test_a_prompt_is_never_lost_in_silence(tmp_path):
@@ -123,17 +120,27 @@ def test_unusable_pairs_are_counted_in_the_output(tmp_path, capsys):
     assert "1 cut to --max-length 8 (row 1)" in printed
     assert "2 skipped for no difference that fits in --max-length 8 (rows 2, 3)" in printed
     assert "1 skipped for identical replies (row 4)" in printed
-    assert "2 skipped for an empty reply (rows 5, 6)" in printed
-    assert "2 skipped for no common prompt (rows 7, 8)" in printed
+    assert "1 skipped for an empty reply (row 5)" in printed
+    assert "1 skipped for nothing under chosen and rejected (row 6)" in printed
+    assert "1 skipped for no prompt column, which earlier rows have (row 7)" in printed
+    assert "1 skipped for no common prompt (row 8)" in printed
     with pytest.raises(common.UserError, match="all rows skipped: 1 skipped for identical"):
         read(tmp_path, rows[3:4])
 
 
-def test_held_out_prompts_are_never_trained_on(tmp_path):
+def test_held_out_prompts_are_never_trained_on(script, tiny_bytes, tmp_path, monkeypatch):
+    given, loop = [], getattr(script, script.__name__)
+
+    def spy(policy, tokenizer, pairs, held_out, *rest):
+        given.extend([pairs, held_out])
+        loop(policy, tokenizer, pairs, held_out, *rest)
+
+    monkeypatch.setattr(script, script.__name__, spy)
     rows = [{"prompt": f"{i % 50}?", "chosen": str(i), "rejected": "no"} for i in range(200)]
-    config = dpo.Config(data=write_jsonl(tmp_path / "pairs.jsonl", rows), max_length=20)
-    kept, held = dpo.read_data(config, byte_tokenizer(), tmp_path)
-    assert (len(kept), len(held)) == (180, 20)
+    file = write_jsonl(tmp_path / "pairs.jsonl", rows)
+    script.train(script.Config(tiny_bytes, file, max_steps=0, output_dir=str(tmp_path / "out")))
+    kept, held = given
+    assert len(kept) + len(held) == 200 and 8 <= len(held) <= 40
     assert not {str(p.prompt) for p in kept} & {str(p.prompt) for p in held}
 
 
@@ -181,9 +188,10 @@ def test_a_resumed_run_equals_an_unbroken_one(script, settings, tmp_path, sft_st
 
 @pytest.mark.slow
 def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_path):
-    settings |= dict(sft_steps=2, eval_data=settings["data"])
+    tests = [{"prompt": f"{i}?", "chosen": "3" * (1 + i), "rejected": "01"} for i in range(5)]
+    settings |= dict(sft_steps=2, eval_data=write_jsonl(tmp_path / "tests.jsonl", tests))
     one = train(script, settings, output_dir=str(tmp_path / "one"))
-    for name in f"{script.__name__}.py", "common.py":  # and these two files are enough
+    for name in f"{script.__name__}.py", "common.py":  # with plumbing/, no other script is needed
         shutil.copy(ROOT / name, tmp_path)
     shutil.copytree(ROOT / "plumbing", tmp_path / "plumbing")
     done = run_script(f"{script.__name__}.py", settings | dict(micro_batch_size=2), 2, cwd=tmp_path)
@@ -196,6 +204,7 @@ def test_ranks_and_micro_batches_do_not_change_the_run(script, settings, tmp_pat
     [
         (dict(beta=0.0), "--beta cannot be 0"),
         (dict(beta=-0.1), "--beta cannot be -0.1"),
+        (dict(bf16_base=True), "--bf16-base is for an adapter"),
         (dict(max_length=3), "all rows skipped: .* no difference that fits"),
         (dict(rows=[{"prompt": "1", "chosen": "2"}]), "row 1: no column chosen and rejected"),
         (dict(rows=[{"chosen": "2", "rejected": "1"}]), "no common prompt|lack a prompt"),
