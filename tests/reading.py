@@ -2,13 +2,16 @@
 
 import json
 import re
+import tempfile
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 from helpers import write_jsonl
 
-from plumbing.data import split
+import common
+from plumbing import Job, data
 from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 
 TRL_TEMPLATES = Path(find_spec("trl").submodule_search_locations[0], "chat_templates")
@@ -16,19 +19,6 @@ BRACKETS = (
     "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"
 )
-SETTINGS = {
-    "eval_data": None,
-    "eval_size": None,
-    "max_length": 4000,
-    "max_completion_length": 1,
-    "system_prompt": "",
-    "lora_r": 0,
-    "prompt_column": None,
-    "cold_start_data": None,
-    "general_data": None,
-    "general_prompts": None,
-    "stage": "all",
-}
 
 
 def user(content):
@@ -75,25 +65,51 @@ def real(name):
     return with_template((TRL_TEMPLATES / f"{name}.jinja").read_text("utf-8"))
 
 
-def as_tuple(*parts):
-    return parts
+@contextmanager
+def open_job(**flags):
+    """A job with no model, in a folder that is thrown away."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
+        config = common.Flags(**{"max_length": 4000} | flags, output_dir=folder, device="cpu")
+        with Job("reading", config) as job:
+            job.run.config = config
+            yield job
 
 
-def read(job, source, tokenizer, run=None, **flags):
+def part_for(job, kind, source, tokenizer, eval_source=None, **flags):
+    """A file, with the reader that one script or one of InstructGPT's stages has for it."""
+
+    def columns(*parts):
+        return {part: flags.get(f"{part}_column") for part in parts}
+
+    sampling = {"system": flags.get("system_prompt", ""), "room": 1}
+    sampling["needs"] = flags.get("needs", "answer")
+    if kind == "lora":
+        reader = job.reader(data.Demonstrations, tokenizer, columns=columns("completion"))
+    elif kind == "dpo":
+        reader = job.reader(data.Pairs, tokenizer, columns=columns("chosen", "rejected"))
+    elif kind == "grpo":
+        reader = job.reader(data.Problems, tokenizer, columns=columns("answer"), **sampling)
+    elif kind == "r1":
+        tokenizer.adopt_transcript()
+        if flags.get("stage") == "cold-start":
+            sampling["needs"] = "completion"
+        named = columns("answer", "completion")
+        reader = job.reader(data.Reasoning, tokenizer, columns=named, **sampling)
+    else:
+        needs = {"sft": "reply", "rm": "ranking", "ppo": None}[kind]
+        named = columns("completion", "chosen", "rejected")
+        reader = job.reader(data.Examples, tokenizer, columns=named, needs=needs, room=1)
+    return data.Part(str(source), reader, eval_source=eval_source)
+
+
+def read(kind, source, tokenizer, eval_data=None, began_in=3, **flags):
     """The rows to train on and to test on that the reader gives to one kind of training."""
-    config = SimpleNamespace(**SETTINGS | {"data": str(source)} | flags)
-    if job == "lora":
-        return split.read_demonstrations(config, tokenizer, as_tuple, run)
-    if job == "dpo":
-        return split.read_pairs(config, tokenizer, as_tuple, run)
-    if job == "grpo":
-        return split.read_problems(config, tokenizer, run, flags.get("needs", "answer"))
-    if job == "r1":
-        files, tests = split.read_reasoning(config, tokenizer, run, "needs" not in flags, False)
-        return files["data"], tests
-    config.stage = job
-    rows, tests = split.read_stages({job: config.data}, config, tokenizer, as_tuple, run)
-    return rows[job], tests[job]
+    shared = {key: flags[key] for key in flags if key in common.Flags.__dataclass_fields__}
+    with open_job(**shared) as job:
+        job.run.record["began_in"] = began_in
+        part = part_for(job, kind, source, tokenizer, eval_data, **flags)
+        rows, tests = job.read_parts({"data": part})
+    return rows["data"], tests["data"]
 
 
 def read_one(job, row, folder, tokenizer, **flags):

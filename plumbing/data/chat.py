@@ -1,16 +1,15 @@
 """Turn a record into token ids through the chat template, and find the ids to train on."""
 
 import os
-import re
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import Ids, Row, UserError
 from plumbing.data import turns
 from plumbing.data.layouts import Record
 from plumbing.data.report import BadRow, Report, Unsuitable
-from plumbing.models.tokenizer import Tokenizer
+from plumbing.models.tokenizer import Tokenizer, without_opened_tag
 
 _PLACEHOLDER = "\0"  # stands in for a message's text, to see where the template puts it
 
@@ -162,9 +161,9 @@ class Chat:
         if "</think>" in content and "</think>" not in text:  # the template deleted the reasoning
             reasoning, tag, _ = content.rpartition("</think>")
             text = reasoning + tag + text
-        if _opens_reasoning(prompt) and "think>" not in text:  # the reply has no reasoning
+        if prompt.rstrip().endswith("<think>") and "think>" not in text:  # it has no reasoning
             text = "\n</think>\n\n" + text
-        return self._until_stop(_without_opened_tag(prompt, text))
+        return self._until_stop(without_opened_tag(prompt, text))
 
     def _until_stop(self, text: str) -> str:
         """Cut `text` after its first stop token, where generation would end, or else add one."""
@@ -255,16 +254,38 @@ def require_wanted(reply: Row) -> None:
         raise Unsuitable("a reply with the weight 0")
 
 
-def template_marks(tokenizer: Tokenizer) -> tuple[tuple[str, ...], str]:
-    """What a text may begin with once the template has rendered it, and what ends a user's turn."""
+class Marks(NamedTuple):
+    """What the chat template writes around a user's turn."""
+
+    openings: tuple[str, ...]  # a rendered text begins with one of these
+    header: str = ""
+    closing: str = ""
+
+    def fit(self, text: Any) -> bool:
+        """Whether `text` is a string that the template has rendered already."""
+        is_text = isinstance(text, str)
+        return is_text and text.lstrip().startswith(self.openings) and self.closing in text
+
+    def first_question(self, text: str) -> str:
+        if not self.header or not self.closing or self.header not in text:
+            return text
+        return text.partition(self.header)[2].partition(self.closing)[0]
+
+
+def template_marks(tokenizer: Tokenizer) -> Marks:
     if not tokenizer.template:  # it can only be another model's, which this one is to learn
-        return tuple(word for word, i in tokenizer.added.items() if i in tokenizer.control), ""
+        return Marks(tuple(word for word, i in tokenizer.added.items() if i in tokenizer.control))
     text = tokenizer.render([turns.message("user", _PLACEHOLDER)], add_generation_prompt=True)
     before, _, after = text.partition(_PLACEHOLDER)
     openings = [piece for piece in tokenizer.added_regex.split(before) if piece.strip()]
     closings = [piece for piece in tokenizer.added_regex.split(after) if piece.strip()]
     count = 2 if tokenizer.bos else 1  # the BOS token may have been left for the tokenizer to add
-    return tuple(openings[:count]), "".join(closings[:1])
+
+    # The header is the shortest end of `before` that does not also open the model's turn.
+    pieces = [piece for piece in tokenizer.added_regex.split(before.rstrip()) if piece]
+    ends = ["".join(pieces[i:]) for i in reversed(range(len(pieces)))]
+    headers = [end for end in ends if end not in after and end.startswith(tuple(tokenizer.added))]
+    return Marks(tuple(openings[:count]), "".join(headers[:1]), "".join(closings[:1]))
 
 
 def encode_rendered(tokenizer: Tokenizer, text: str) -> Ids:
@@ -281,22 +302,3 @@ def without_stop(tokenizer: Tokenizer, text: str) -> str:
         if stop_id in tokenizer.control and text.rstrip().endswith(stop):
             return text.rstrip().removesuffix(stop)
     return text
-
-
-def encode_trace(tokenizer: Tokenizer, prompt: Ids, completion: str) -> Ids:
-    """The ids that follow `prompt` for a reasoning trace, whose tags no template may change."""
-    prompt_end = tokenizer.decode(prompt[-16:])  # enough to see whether it opens <think>
-    text = _without_opened_tag(prompt_end, completion)
-    return tokenizer.encode_reply(tokenizer.space + text)
-
-
-def _opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith("<think>")
-
-
-def _without_opened_tag(prompt: str, reply: str) -> str:
-    """Where the prompt has opened the reasoning, the reply must not open it again."""
-    if not _opens_reasoning(prompt):
-        return reply
-    newline = "\n?" if prompt.endswith("\n") else ""
-    return re.sub(rf"\A\s*<think>{newline}", "", reply)

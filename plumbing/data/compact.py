@@ -47,19 +47,23 @@ class CompactRows(Sequence):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return list(self.select(index))
+        return self.build(*self.entry(index))
+
+    def entry(self, index: int) -> tuple[list[Ids], Any]:
+        """A row as it was appended."""
         row = self.order[index]
         pieces = []
         for i in range(self.row_starts[row], self.row_starts[row + 1]):
             start = self.piece_starts[i]
             end = self.piece_starts[i + 1]
             pieces.append(self.ids[start:end].tolist())
-        return self.build(pieces, self.extras[row])
+        return pieces, self.extras[row]
 
 
 class Chunks(Sequence):
     """One long array of ids, as rows of `length` that begin at `starts`."""
 
-    def __init__(self, ids: np.ndarray, starts: range, length: int, build: Callable = list) -> None:
+    def __init__(self, ids: np.ndarray, starts: np.ndarray, length: int, build: Callable) -> None:
         self.ids = ids
         self.starts = starts
         self.length = length

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from common import Ids, Row
 from plumbing import answers
 from plumbing.data import layouts, traces, turns
-from plumbing.data.chat import encode_rendered, encode_trace, require_wanted, without_stop
+from plumbing.data.chat import encode_rendered, require_wanted, without_stop
 from plumbing.data.layouts import Record
 from plumbing.data.reader import Entry, File, Reader
 from plumbing.data.report import BadRow, Unsuitable
@@ -21,9 +21,9 @@ class Problems(Reader):
 
     needs: str | None = "answer"  # or "steps", or None if only the user's rewards read the row
 
-    def read(self, source: str, sets_format: bool = False) -> File:
+    def read(self, source: str, show: bool = False) -> File:
         self.text_answers: list[str] = []
-        file = super().read(source, sets_format)
+        file = super().read(source, show)
         if self.text_answers:
             count = len(self.text_answers)
             first = self.text_answers[:5]
@@ -46,8 +46,8 @@ class Problems(Reader):
     def build(self, pieces: list[Ids], extra: Row) -> Row:
         return extra | {"prompt_ids": pieces[0]}
 
-    def released_key(self, pieces: list[Ids], extra: Row) -> str:
-        return str(extra["prompt"])
+    def scores_replies(self) -> bool:
+        return False
 
     def _require_gold(self, record: Record) -> None:
         if self.needs == "steps":
@@ -84,7 +84,6 @@ class Reasoning(Problems):
     """
 
     plain = "none"
-    rounds_up = True
     is_general: bool = False  # whether the file's rows need no reasoning
 
     def options(self) -> layouts.Options:
@@ -130,7 +129,7 @@ class Reasoning(Problems):
         prompt = self._prompt_ids(extra)
         if self.needs != "completion":
             return [[prompt]]
-        return [[prompt, encode_trace(self.tokenizer, prompt, extra["completion"])]]
+        return [[prompt, self.tokenizer.encode_trace(prompt, extra["completion"])]]
 
     def _prompt_ids(self, row: Row) -> Ids:
         question = [turns.message("user", row["prompt"])]
@@ -194,9 +193,6 @@ class Pairs(Reader):
     def build(self, pieces: list[Ids], extra: int) -> Any:
         return self.make(*pieces, extra)
 
-    def released_key(self, pieces: list[Ids], extra: int) -> str:
-        return str(tuple(pieces[0]))
-
 
 class Demonstrations(Reader):
     """For each sequence of a row, make(prompt, rest, which of the rest are targets)."""
@@ -241,11 +237,6 @@ class Demonstrations(Reader):
         remaining = iter(pieces)
         return [list(islice(remaining, count)) for count in extra]
 
-    def released_key(self, pieces: list[Ids], extra: Any) -> str:
-        if len(pieces[0]) > 1:
-            return str(pieces[0])
-        return str(pieces[1])  # a document's "prompt" is only its first token
-
     def _document(self, record: Record) -> list[list[Ids]]:
         """A row of text, with no other prompt and reply, is trained on whole."""
         text = record.row.get("text")
@@ -270,7 +261,7 @@ class Demonstrations(Reader):
         return [[[ids[i]], ids[i + 1 : i + 1 + step]] for i in range(0, len(ids) - 1, step)]
 
     def _document_ids(self, text: str) -> Ids:
-        if self.is_rendered(text):
+        if self.marks.fit(text):
             ids = encode_rendered(self.tokenizer, text)
             has_stop = set(ids[1:]) & set(self.tokenizer.stop_ids)
             return ids if has_stop else ids + self.tokenizer.stop_ids[:1]
@@ -318,7 +309,6 @@ class Examples(Reader):
     """Each row is make(prompt, replies with the best first, their labels)."""
 
     plain = "not questions"
-    rounds_up = True
     needs: Literal["reply", "ranking", None] = "reply"  # besides a prompt
 
     def options(self) -> layouts.Options:

@@ -1,15 +1,15 @@
 """The reader that all scripts share: it parses, tokenizes and reports on each row of a file."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jinja2 import Undefined
 
-from common import Ids, Row
-from plumbing.data import held_out, judges, layouts, sources
+from common import Ids, Row, UserError, hash_of
+from plumbing.data import judges, layouts, sources
 from plumbing.data.chat import Chat, template_marks
 from plumbing.data.compact import CompactRows
 from plumbing.data.layouts import Record
@@ -23,9 +23,14 @@ Entry = tuple[list[Ids], Any]
 class File(NamedTuple):
     """The usable rows of a data file."""
 
+    source: str
     rows: CompactRows
-    hashes: np.ndarray  # of each row's prompt
-    held: np.ndarray  # the hashes of the prompts that the split holds out
+    is_mostly_chats: bool
+    numbers: np.ndarray  # each row's place in the file, from 1; a document's pieces share theirs
+    hashes: np.ndarray  # of every row's beginnings: its first question, that and one more turn, ...
+    owners: np.ndarray  # the index of the row that each of those belongs to
+    whole_hashes: np.ndarray  # the last of them for each row
+    best_hashes: np.ndarray  # what that would be if the row had only its best reply
 
 
 @dataclass
@@ -41,18 +46,13 @@ class Reader:
     ignored: Sequence[str] = ()  # columns that the user asks us to pass over
     system: str = ""  # goes before every prompt that has none
     room: int = 0  # tokens to leave free after a prompt, for a reply that will be sampled
-    released_split: bool = False
 
     plain: ClassVar[layouts.Plain] = "all"  # which strings are plain text, with no chat template
-    rounds_up: ClassVar[bool] = False  # whether runs of format 1 rounded the held-out tenth up
 
     def __post_init__(self) -> None:
         self.report = Report("")
         self.template_cache: dict = {}  # filled by Chat
-        if self.released_split:
-            # Format 1 did not give templates today's date. It would change the prompts' hashes,
-            # and so the split.
-            self.tokenizer.template_kwargs["strftime_now"] = Undefined()
+        self.marks = template_marks(self.tokenizer)
 
     def parts(self) -> list[str]:
         """The parts of a record that are used. The report lists all other columns as ignored."""
@@ -74,68 +74,79 @@ class Reader:
         """The rows that one record gives."""
         return [entry]
 
-    def released_key(self, pieces: list[Ids], extra: Any) -> str:
-        """What the script hashed to split its rows in runs of format 1."""
-        return str(pieces[0])
+    def scores_replies(self) -> bool:
+        """Whether a test row's own replies are evaluated, and not ones that the model writes."""
+        return "reply" in self.parts() or "ranking" in self.parts()
 
-    def read(self, source: str, sets_format: bool = False) -> File:
-        """Read a file and print its report.
-
-        With `sets_format`, also print an example. If the file is mostly chats, a model that has
-        no chat template then adopts "User: ... Assistant: ..." as its template.
-        """
+    def read(self, source: str, show: bool = False) -> File:
+        """Read a file and print its report. With `show`, also print an example."""
         self.report = Report(source)
         self.template_cache = {}
+        self.marks = template_marks(self.tokenizer)  # the model may have adopted a template
         options = self.options()
         rows = CompactRows(self.tokenizer, self.build)
-        all_hashes = array("d")  # includes skipped rows, so that skipping does not change the split
-        kept_hashes = array("d")
+        numbers, owners = array("q"), array("q")
+        hashes, whole_hashes, best_hashes = array("d"), array("d"), array("d")
         chat_count = 0
-        first: Entry = ([], None)
 
+        for number, row in self._stream(source, options):
+            with self.report.row(number):
+                record = self.parse(row, options)
+                entry = self.encode(record)
+                self._check_unused(record, options)
+                beginnings, best = self._hashes(record)
+                for part in self.divide(record, entry):
+                    owners.extend([len(rows)] * len(beginnings))
+                    hashes.extend(beginnings)
+                    whole_hashes.append(beginnings[-1])
+                    best_hashes.append(best)
+                    numbers.append(self.report.total)
+                    rows.append(*part)
+                chat_count += record.text is None
+                self.report.note_columns(row, self._used(record))
+
+        self.report.finish()
+        if show:
+            show_example(self.tokenizer, self.sequences(*rows.entry(0)))
+        arrays = map(np.asarray, [numbers, hashes, owners, whole_hashes, best_hashes])
+        return File(source, rows, chat_count > len(rows) / 2, *arrays)
+
+    def records(self, source: str) -> Iterator[tuple[int, Record]]:
+        """Go through a file again, without tokenizing it. The numbers are those of `File`."""
+        options = self.options()
+        for number, (_, row) in enumerate(self._stream(source, options), 1):
+            with suppress(UserError, RecursionError):  # `read` has reported them
+                yield number, self.parse(row, options)
+
+    def _stream(self, source: str, options: layouts.Options) -> Iterator[tuple[int, Row]]:
         stream = sources.stream_rows(source, [*layouts.HEADERS, *options.named.values()])
         for number, nested in enumerate(stream, 1):
             for row in layouts.flatten(nested):
-                with self.report.row(number):
-                    record = self.parse(row, options)
-                    key = held_out.key_of(record.prompt)
-                    prompt_hash = held_out.hash_of(key)
-                    if key:
-                        all_hashes.append(prompt_hash)
+                yield number, row
 
-                    entry = self.encode(record)
-                    self._check_unused(record, options)
-                    if self.released_split:
-                        prompt_hash = held_out.hash_of(self.released_key(*entry))
+    def _hashes(self, record: Record) -> tuple[list[float], float]:
+        """A row's `hashes` and its best hash. They are the same in every layout and tokenizer."""
+        prompt = record.prompt
+        if prompt and prompt[0] == {"role": "system", "content": self.system}:
+            prompt = prompt[1:]
+        texts = [turn["content"] for turn in prompt]
+        roles = [turn["role"] for turn in prompt]
+        if record.is_rendered:
+            texts = [self.marks.first_question(str(record.text)), str(record.text)]
+        elif record.is_document:
+            texts = [str(record.text)]
+        elif "user" in roles:  # the first question leads, so that no system turn changes its hash
+            texts.insert(0, texts.pop(roles.index("user")))
 
-                    if len(rows) == 0:
-                        first = entry
-                    for part in self.divide(record, entry):
-                        rows.append(*part)
-                        kept_hashes.append(prompt_hash)
-                    if record.text is None:
-                        chat_count += 1
-                    self.report.note_columns(row, self._used(record))
-
-        self.report.finish()
-        if sets_format:
-            show_example(self.tokenizer, self.sequences(*first))
-            if chat_count > len(rows) / 2 and not self.released_split:
-                self.tokenizer.adopt_transcript()
-
-        if self.released_split:
-            held = held_out.lowest(kept_hashes, self.rounds_up)
-        else:
-            held = held_out.lowest(all_hashes)
-        return File(rows, np.asarray(kept_hashes), held)
-
-    def read_row(self, row: Row) -> Any:
-        """One row, as the script gets it. Raises Unsuitable for a row that a file would skip."""
-        options = self.options()
-        record = self.parse(row, options)
-        pieces, extra = self.encode(record)
-        self._check_unused(record, options)
-        return self.build(pieces, extra)
+        hashes = [hash_of(texts[0])]
+        for text in texts[1:]:
+            hashes.append(hash_of(f"{hashes[-1]} {text}"))
+        replies = record.ranking if "ranking" in self.parts() else [record.reply]
+        said = [f"{hashes[-1]} {reply['content']}" for reply in replies if reply]
+        if not said or not self.scores_replies():
+            return hashes, hashes[-1]
+        in_any_order = " ".join(sorted(said, key=hash_of))
+        return [*hashes, hash_of(in_any_order)], hash_of(said[0])
 
     def options(self) -> layouts.Options:
         return layouts.Options(
@@ -188,17 +199,10 @@ class Reader:
             elif layouts.cell(row, name) is None and name not in row:
                 raise BadRow(f"no column {name}", f"no column {name} among {list(row)}")
         record = layouts.parse(row, replace(options, named=named))
-        if self.is_rendered(record.raw_prompt):
+        if self.marks.fit(record.raw_prompt):
             record.is_rendered = True
             record.text = str(record.raw_prompt)
         return record
-
-    def is_rendered(self, text: Any) -> bool:
-        """Whether `text` is a string that the chat template has been applied to already."""
-        if "marks" not in self.template_cache:
-            self.template_cache["marks"] = template_marks(self.tokenizer)
-        openings, closing = self.template_cache["marks"]
-        return isinstance(text, str) and text.lstrip().startswith(openings) and closing in text
 
     def _used(self, record: Record) -> list[str]:
         return [name for part in self.parts() for name in record.columns[part]]
@@ -212,7 +216,7 @@ class Reader:
         judges.check_prompt(record, unused)
         if "guessed prompt" in record.columns:
             self.report.note("with no prompt column, so the prompt is the replies' common start")
-        if not record.is_rendered and any(self.is_rendered(row.get(name)) for name in used):
+        if not record.is_rendered and any(self.marks.fit(row.get(name)) for name in used):
             raise BadRow("a reply that the chat template has rendered, though not its prompt")
         if "reply" in self.parts() or "ranking" in self.parts():
             is_ranked = "ranking" in self.parts() or record.reply in record.ranking

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from common import Row, UserError
 from plumbing import files
 from plumbing.data import sources
 from plumbing.data.report import Report, Unsuitable
-from plumbing.messages import blame, require, say
+from plumbing.messages import blame, require
 
 COLUMNS = {  # what we need to know of a run, and the headers that people give it
     "params": ["params", "parameters", "model size", "n"],
@@ -145,20 +144,3 @@ def write_table(runs: list[Row], path: Path) -> None:
         writer.writerow(COLUMNS)
         for run in runs:
             writer.writerow([run[key] for key in COLUMNS])
-
-
-def say_fit(name: str, found: Row, published: Row) -> None:
-    """Print a law's fitted constants beside the published ones, or why there are none."""
-    if found["problem"]:
-        say(f"\n{name} is not fitted: {found['problem']}")
-        return
-    say(f"\n{name} on {found['runs']} runs, with a mean error of {found['error']:.2%}")
-    intervals = found.get("intervals", {})
-    for key, value in found["constants"].items():
-        say(f"  {key:<6}{value:<11.4g}published {published[key]:<10.3g}{span(intervals.get(key))}")
-
-
-def span(interval: Sequence[float] | None) -> str:
-    if not interval:
-        return "no interval"
-    return f"95%: {interval[0]:.4g} to {interval[1]:.4g}"

@@ -36,7 +36,7 @@ def record(folder: Path) -> Row:
         return {}
     scripts = [script for script, flag in _TELLTALE_FLAGS.items() if flag in settings]
     script = scripts[0] if scripts else "another script"
-    found: Row = {"script": script, "released_split": True}
+    found: Row = {"script": script, "began_in": 1}
     found["files"] = ["settings.json", "summary.json", "curves.png", "runs.csv"]
     found["files"] += [file.parent.name for file in folder.glob("*/settings.json")]
     if not settings.get("model"):  # a demo

@@ -1,117 +1,23 @@
-"""The held-out split, the report, and the cost of reading."""
+"""The report, and the cost of reading."""
 
 import json
-import random
 import re
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 import transformers
 from helpers import write_jsonl
-from reading import SETTINGS, bot, prompt_of, read, read_one, real, text, user, with_template
+from reading import bot, open_job, read, read_one, real, text, user, with_template
 from test_tokenizer import TEXT, ours, reference
 
 import common
 from plumbing import pretrained
-from plumbing.data import split
 from plumbing.data import text as documents
 from plumbing.models.tokenizer import byte_tokenizer
 
 JOBS = ["lora", "dpo", "grpo", "r1", "sft", "rm", "ppo"]
 REPLIES = {"chosen": "Yes", "rejected": "No", "answer": "1"}
 QUESTIONS = [f"Q{i}?" for i in range(55)]
-
-
-def questions_in(job, rows, tokenizer):
-    prompts = [tokenizer.decode(prompt_of(job, row, tokenizer)) for row in rows]
-    return {re.search(r"Q\d+\?", prompt)[0] for prompt in prompts}
-
-
-def lowest(count, key=str):
-    return set(
-        sorted(QUESTIONS, key=lambda question: random.Random(key(question)).random())[:count]
-    )
-
-
-@pytest.mark.parametrize("job", JOBS)
-def test_the_same_prompts_are_held_out_in_every_script_layout_and_tokenizer(job, tmp_path):
-    layouts = [
-        lambda question: {"prompt": question},
-        lambda question: {"system": "S", "question": question},
-        lambda question: {"messages": [user(question)]},
-    ]
-    for layout, template in zip(layouts, [None, "qwen3", None], strict=True):
-        tokenizer = real(template) if template else with_template(None)
-        rows = [layout(question) | REPLIES for question in 2 * QUESTIONS]
-        random.Random(0).shuffle(rows)
-        train, test = read(job, write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer)
-        if job == "lora" and "prompt" in rows[0]:
-            assert not tokenizer.template
-        assert questions_in(job, test, tokenizer) == lowest(5)
-        assert questions_in(job, train, tokenizer) == {*QUESTIONS} - lowest(5)
-        assert len(train) == 100
-
-
-@pytest.mark.parametrize("job", ["lora", "dpo", "grpo", "r1", "sft"])
-def test_skipped_rows_do_not_move_the_split(job, tmp_path):
-    empty = dict.fromkeys(REPLIES, "")
-    spoiled = lowest(2) | {*QUESTIONS[:10]} - lowest(5)
-    rows = [{"prompt": q} | (empty if q in spoiled else REPLIES) for q in QUESTIONS]
-    tokenizer = with_template()
-    _, test = read(job, write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer)
-    assert questions_in(job, test, tokenizer) == lowest(5) - lowest(2)
-
-
-@pytest.mark.parametrize(("count", "held"), [(1, 0), (2, 1), (29, 2), (12_000, 1000)])
-def test_a_tenth_is_held_out_within_limits(count, held):
-    train, test = split.hold_out([{"prompt": f"{i}"} for i in range(count)])
-    assert (len(train), len(test)) == (count - held, held)
-
-
-@pytest.mark.parametrize(
-    ("job", "count", "key"),
-    [
-        ("lora", 5, lambda question: str(list(question.encode()))),
-        ("dpo", 5, lambda question: str(tuple(question.encode()))),
-        ("sft", 6, lambda question: str(list(question.encode()))),
-        ("grpo", 5, str),
-        ("r1", 6, str),
-    ],
-)
-def test_a_run_of_format_1_keeps_its_split(job, count, key, tmp_path, capsys):
-    source = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": q} | REPLIES for q in QUESTIONS])
-    tokenizer = byte_tokenizer()
-    _, test = read(job, source, tokenizer, SimpleNamespace(released_split=True))
-    assert questions_in(job, test, tokenizer) == lowest(count, key)
-    assert "began in format 1" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("job", JOBS)
-def test_an_overlap_with_the_eval_data_is_reported(job, tmp_path, capsys):
-    rows = [{"prompt": question} | REPLIES for question in QUESTIONS]
-    train = write_jsonl(tmp_path / "train.jsonl", rows[:50])
-    test = write_jsonl(tmp_path / "test.jsonl", rows[47:])
-    rows, tests = read(job, train, with_template(), eval_data=test)
-    assert len(tests) == 8
-    if job in ("lora", "dpo", "grpo"):
-        assert len(rows) == 50 and "3 of them with a prompt that is also" in capsys.readouterr().out
-    else:
-        assert len(rows) == 47 and "3 held out because" in capsys.readouterr().out
-
-
-def test_no_stage_trains_on_the_test_prompts_of_another(tmp_path):
-    rows = [{"prompt": question} | REPLIES for question in QUESTIONS]
-    sources = {
-        "sft": write_jsonl(tmp_path / "sft.jsonl", rows),
-        "rm": write_jsonl(tmp_path / "rm.jsonl", rows[:30]),
-        "ppo": write_jsonl(tmp_path / "ppo.jsonl", rows[25:]),
-    }
-    tokenizer = with_template()
-    found = split.read_stages(sources, SimpleNamespace(**SETTINGS), tokenizer, lambda *row: row)
-    trained, tested = ([row for stage in part.values() for row in stage] for part in found)
-    assert len(tested) == 5 + 3 + 3
-    assert not questions_in("rm", trained, tokenizer) & questions_in("rm", tested, tokenizer)
 
 
 # ---- The report --------------------------------------------------------------------------------
@@ -222,18 +128,19 @@ def test_a_text_read_in_blocks_has_the_tokens_of_the_whole(family, tmp_path, mon
     monkeypatch.setattr("plumbing.data.sources._BLOCK", 23)
     monkeypatch.setattr("plumbing.data.text._BLOCK", 23)
     for source in str(tmp_path / "a.txt"), write_jsonl(tmp_path / "a.jsonl", [{"text": whole}]):
-        ids = documents.read_ids(source, ours(theirs), ending="\n").tolist()
-        assert ids == theirs.encode(whole + "\n", add_special_tokens=False).ids
+        ids = documents.read_ids(source, ours(theirs)).tolist()
+        assert ids == theirs.encode(whole, add_special_tokens=False).ids
 
 
-def test_text_is_cut_into_rows_and_an_overlap_is_reported(tmp_path, capsys):
-    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "abcde"}, {"text": "fg"}, {"id": 3}])
-    config = SimpleNamespace(data=source, eval_data=None, eval_size=5, max_length=3)
-    train, test = split.read_text(config, byte_tokenizer())
-    assert [*train, *test] == [[97, 98, 99], [100, 101, 256], [102, 103, 256]] and len(test) == 1
-    config.eval_data = source
-    split.read_text(config, byte_tokenizer())
-    assert "3 to test, 3 in both" in capsys.readouterr().out
+@pytest.mark.parametrize("family", ["llama3", "qwen2_5"])
+def test_pretraining_text_that_the_template_rendered_keeps_its_control_tokens(family, tmp_path):
+    tokenizer = real(family)
+    rendered = tokenizer.render([user("Q"), bot("A")])
+    end = tokenizer.stop_ids[-1:]
+    spelled = "It ends in " + tokenizer.decode(end, control=True)
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": rendered}, {"text": spelled}])
+    ids = documents.read_ids(source, tokenizer, after=end).tolist()
+    assert ids == [*tokenizer.encode(rendered, control=True), *spelled.encode(), *end]
 
 
 @pytest.mark.parametrize("kind", ["chats.jsonl", "pairs.json", "text.txt"])
@@ -250,7 +157,8 @@ def test_each_byte_of_input_takes_at_most_three_of_memory(kind, tmp_path, monkey
 
     tracemalloc.start()
     if kind == "text.txt":
-        documents.read_chunks(str(path), tokenizer, 100)
+        with open_job(max_length=100, eval_size=1) as job:
+            job.read_text(str(path), tokenizer, None)
     else:
         read("lora" if "chats" in kind else "dpo", path, tokenizer, eval_size=1)
     _, peak = tracemalloc.get_traced_memory()
