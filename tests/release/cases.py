@@ -107,8 +107,9 @@ R1_ALL = R1 | R1_GENERAL | dict(student="inputs/taught")
 
 # ---- A few steps of each script and mode -------------------------------------------------------
 
-# No number here depends on the rule for the held-out split. Where --eval-data cannot replace the
+# These numbers do not depend on the rule for held-out rows. Where --eval-data cannot replace the
 # split, a file has ten prompts, of which the released rule and today's hold out the same one.
+# Only the pretraining text of instructgpt-all is split by today's rule.
 NUMBERS = {
     "grpo": GRPO,
     "grpo-process": GRPO | dict(process=True),
