@@ -166,8 +166,6 @@ class Job:
             around = ([], [], "\n")
         found = text.read(source, tokenizer, *around)
         test_text = text.read(eval_source, tokenizer, *around) if eval_source else None
-        for path, read in (source, found), (eval_source, test_text):
-            require(not read or len(read.ids) > 1, f"{path} has no token to predict")
 
         def choose() -> Row:
             if is_old:

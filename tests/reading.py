@@ -1,5 +1,6 @@
 """Rows, tokenizers and ways to read them, for the tests of the data reader."""
 
+import copy
 import json
 import re
 import tempfile
@@ -72,6 +73,7 @@ def open_job(**flags):
         config = common.Flags(**{"max_length": 4000} | flags, output_dir=folder, device="cpu")
         with Job("reading", config) as job:
             job.run.config = config
+            job.run.begin(config)
             yield job
 
 
@@ -91,7 +93,7 @@ def part_for(job, kind, source, tokenizer, eval_source=None, **flags):
         reader = job.reader(data.Problems, tokenizer, columns=columns("answer"), **sampling)
     elif kind == "r1":
         tokenizer.adopt_transcript()
-        if flags.get("stage") == "cold-start":
+        if flags.get("stage") in ("cold-start", "distill"):
             sampling["needs"] = "completion"
         named = columns("answer", "completion")
         reader = job.reader(data.Reasoning, tokenizer, columns=named, **sampling)
@@ -107,8 +109,14 @@ def read(kind, source, tokenizer, eval_data=None, began_in=3, **flags):
     shared = {key: flags[key] for key in flags if key in common.Flags.__dataclass_fields__}
     with open_job(**shared) as job:
         job.run.record["began_in"] = began_in
-        part = part_for(job, kind, source, tokenizer, eval_data, **flags)
-        rows, tests = job.read_parts({"data": part})
+        if "chat_template_kwargs" in flags:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.set_template_kwargs(flags["chat_template_kwargs"])
+        parts = {"data": part_for(job, kind, source, tokenizer, eval_data, **flags)}
+        if "cold_start_data" in flags:
+            traces = flags["cold_start_data"]
+            parts["traces"] = part_for(job, kind, traces, tokenizer, **flags, stage="cold-start")
+        rows, tests = job.read_parts(parts)
     return rows["data"], tests["data"]
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from functools import cache
 from itertools import chain
 from types import SimpleNamespace
@@ -17,9 +18,8 @@ from test_tokenizer import ours, reference
 import common
 import grpo
 import r1
-import scaling
 import zero
-from plumbing.data import sources
+from plumbing.data import sources, tables
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -95,7 +95,7 @@ def test_rows_come_back_as_they_were_written(tmp_path_factory, rows, mark, end):
 @given(st.integers(1000, 10**15))
 def test_a_count_is_read_however_it_is_typed(n):
     for cell in n, str(n), f"{n:,}", f"{n:_}", f"{n:.16e}", f"{n / 1000:.4f}k":
-        assert scaling.parse_number(cell) == pytest.approx(n, rel=1e-12)
+        assert tables.parse_number(cell) == pytest.approx(n, rel=1e-12)
 
 
 # ---- The tokenizer -----------------------------------------------------------------------------
@@ -132,17 +132,18 @@ def test_packed_scoring_is_plain_scoring(kind, rows):
     torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
 
 
-@given(st.integers(0, 3000), st.integers(1, 64), st.integers(1, 9))
-def test_ranks_take_every_item_once_and_in_even_shares(count, ranks, size):
-    shares = []
+@given(st.integers(1, 3000), st.integers(1, 64), st.integers(1, 9))
+def test_ranks_take_every_item_once_in_equally_many_micro_batches(count, ranks, size):
+    by_rank = []
     for rank in range(ranks):
         world = dict(is_initialized=lambda: True, get_world_size=lambda: ranks)
         with patch.multiple(common.dist, **world, get_rank=rank.__int__):
-            chunks = common.my_chunks(range(count), size)
-        assert all(0 < len(chunk) <= size for chunk in chunks)
-        shares.append([*chain(*chunks)])
-    assert [*chain(*shares)] == [*range(count)]
-    assert {*map(len, shares)} <= {count // ranks, -(-count // ranks)}
+            by_rank.append(list(common.micro_batches(range(count), size)))
+    assert {*map(len, by_rank)} == {math.ceil(math.ceil(count / ranks) / size)}
+    found = [*chain(*by_rank)]
+    assert all(0 < len(micro) <= size for micro, _ in found)
+    assert [item for micro, share in found if share for item in micro] == [*range(count)]
+    assert sum(share for _, share in found) == pytest.approx(1)
 
 
 @given(st.lists(st.lists(st.integers(1, 5), max_size=3), min_size=1), st.integers(1, 9))

@@ -108,6 +108,7 @@ def _overlaps(file: File, keys: np.ndarray, other: File, tests: np.ndarray) -> n
     """Which rows begin as one of the `tests` in the `other` file does, or contain a whole one."""
     beginnings = other.hashes[np.isin(other.owners, tests)]
     found = np.isin(keys, beginnings) | np.isin(keys, other.best_hashes[tests])
+    found |= np.isin(file.best_hashes, beginnings)  # a chat may go on from a pair's chosen reply
     found[file.owners[np.isin(file.hashes, other.whole_hashes[tests])]] = True
     return found
 

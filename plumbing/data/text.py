@@ -19,7 +19,7 @@ from plumbing.models.tokenizer import Tokenizer
 _LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n\u3002\uff0c])", re.DOTALL)
 _BLOCK = 2**18  # characters tokenized at a time
 _LONGEST_WORD = 2**26  # characters
-_PASSAGE = 200  # characters: a document that shares so many with the test text overlaps with it
+_PASSAGE = 200  # characters of the test text that no training document may contain
 _SHORTEST = 16  # characters: any less could be shared by chance
 
 
@@ -77,6 +77,7 @@ def read(
                 report.note_columns(row, ["text"])
             del ids[documents[-1] if documents else 0 :]  # what a row added before it was skipped
     report.finish()
+    require(len(ids) > 1, f"{source} has no token to predict")
     return Text(np.asarray(ids), np.reshape(documents, (-1, 3)), np.asarray(hashes))
 
 
@@ -166,9 +167,8 @@ def apply(
     rows = Chunks(ids, np.delete(starts_of(kept, length), chosen.held_out_sequences), length, make)
 
     test_ids = test_text.ids if test_text else np.concatenate(held) if held else ids
-    test_starts = starts_of(len(test_ids), length)
     tests = [make(test_ids[i * length : (i + 1) * length].tolist()) for i in chosen.evaluated]
-    held_count = len(test_starts) if held else len(chosen.held_out_sequences)
+    held_count = len(starts_of(len(test_ids), length)) if held else len(chosen.held_out_sequences)
     return rows, tests, {"held_out": held_count, "removed": len(removed)}
 
 

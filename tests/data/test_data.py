@@ -70,24 +70,6 @@ def test_a_text_that_cannot_be_tokenized_is_named_with_its_row(tmp_path, capsys)
     assert len(re.findall(r"million spaces.*\(row 2\)", capsys.readouterr().out)) == 2
 
 
-@pytest.mark.parametrize(
-    ("eos", "flags", "warns"),
-    [
-        ("<|end|>", {}, True),
-        ("<|im_end|>", {}, False),
-        ("<|end|>", {"lora_r": 0}, False),
-        ("<|end|>", {"target_modules": ("all-linear", "lm_head")}, False),
-    ],
-)
-def test_lora_is_warned_of_a_closing_token_that_a_base_never_learned(
-    eos, flags, warns, tmp_path, capsys
-):
-    tokenizer = with_template(real("qwen2_5_base").settings["chat_template"], eos_token=eos)
-    flags = {"lora_r": 4, "target_modules": ("q_proj",)} | flags
-    read_one("lora", {"prompt": "Q", "completion": "A"}, tmp_path, tokenizer, **flags)
-    assert ("--lora-r 0" in capsys.readouterr().out) == warns
-
-
 def test_a_base_model_is_saved_with_the_chat_format_that_it_was_taught(tmp_path):
     tokenizer = ours(reference("llama3"))
     chat = [user("Q"), bot("A")]

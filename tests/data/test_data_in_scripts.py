@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 from helpers import write_jsonl
 from reading import bot, real, user
@@ -17,18 +18,19 @@ from experiments import growth
 from plumbing import pretrained
 
 QUESTIONS = [f"Q{i:02}" for i in range(20)]
-SHORT = {"max_steps": 1, "batch_size": 18, "max_length": 300}
+SHORT = {"max_steps": 1, "batch_size": 20, "max_length": 300}
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The text of every prompt and completion that a model scores."""
+    """The text of every prompt and completion that a model is trained on."""
     found, states = [], common.completion_states
 
     def spy(model, prompts, completions, *rest, **more):
         for prompt, completion in zip(prompts, completions, strict=True):
             texts = [bytes(i for i in ids if i < 256).decode() for ids in (prompt, completion)]
-            found.append(texts)
+            if torch.is_grad_enabled():
+                found.append(texts)
         return states(model, prompts, completions, *rest, **more)
 
     monkeypatch.setattr(common, "completion_states", spy)
@@ -38,14 +40,15 @@ def seen(monkeypatch):
 def test_dpo_after_sft_keeps_the_chat_format_and_the_held_out_prompts(tiny_bytes, seen, tmp_path):
     chats = [{"messages": [user(question), bot("A")]} for question in QUESTIONS]
     files = {"data": write_jsonl(tmp_path / "chats.jsonl", chats), "output_dir": f"{tmp_path}/sft"}
-    lora.train(lora.Config(tiny_bytes, eval_size=0, **files, **SHORT))
+    lora.train(lora.Config(tiny_bytes, **files, **SHORT))
+    kept = [question for question in QUESTIONS if common.hash_of(question) >= 0.1]
     taught = {prompt for prompt, _ in seen}
-    assert len(taught) == 18 and taught < {f"User: {q}\n\nAssistant:" for q in QUESTIONS}
+    assert len(kept) < 20 and taught == {f"User: {q}\n\nAssistant:" for q in kept}
 
     seen.clear()
     pairs = [{"prompt": question, "chosen": "A", "rejected": "B"} for question in QUESTIONS]
     files = {"data": write_jsonl(tmp_path / "pairs.jsonl", pairs), "output_dir": f"{tmp_path}/dpo"}
-    dpo.train(dpo.Config(f"{tmp_path}/sft/model", eval_size=0, **files, **SHORT))
+    dpo.train(dpo.Config(f"{tmp_path}/sft/model", **files, **SHORT))
     assert {prompt for prompt, _ in seen} == taught
     assert {reply for _, reply in seen} == {" A", " B"}
 
@@ -66,7 +69,7 @@ def test_cold_start_targets_earn_the_format_reward(template, tiny_bytes, monkeyp
 
     data = write_jsonl(tmp_path / "rows.jsonl", [row])
     settings = {"max_steps": 1, "eval_size": 0, "output_dir": f"{tmp_path}/out"}
-    r1.train(r1.Config(f"{tmp_path}/base", "cold-start", data, **settings))
+    r1.train(r1.Config(f"{tmp_path}/base", data, stage="cold-start", **settings))
     prompt, reply = (tokenizer.decode(batch[0]) for batch in scored[0])
     assert "Add." in reply and r1.format_reward([reply], [prompt]) == [1]
     assert r1.accuracy_reward([reply], ["6"]) == [1]

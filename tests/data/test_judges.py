@@ -112,5 +112,5 @@ def test_a_prompt_is_not_guessed_while_a_column_may_hold_it(tmp_path):
 
 def test_a_prompt_is_not_guessed_in_a_file_that_has_prompts(tmp_path, capsys):
     source = write_jsonl(tmp_path / "a.jsonl", [PAIR, {"chosen": "It is 6", "rejected": "It is 3"}])
-    read("dpo", source, with_template(), eval_data=source)
+    read("dpo", source, with_template())
     assert "1 skipped for no prompt column" in capsys.readouterr().out

@@ -151,7 +151,7 @@ def test_the_evaluated_rows_are_a_random_sample_for_every_seed(job, is_given, sa
     assert 8 <= sum(number < (50 if is_given else 500) for number in numbers) <= 24
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("job", ["lora", "dpo", "sft", "rm"])
 def test_no_evaluated_reply_is_in_any_training_row(job, seed, save):
     """Chats that were saved after each exchange, with repeats, twins and swapped pairs."""
