@@ -28,8 +28,8 @@ def seen(monkeypatch):
 
     def spy(model, prompts, completions, *rest, **more):
         for prompt, completion in zip(prompts, completions, strict=True):
-            texts = [bytes(i for i in ids if i < 256).decode() for ids in (prompt, completion)]
             if torch.is_grad_enabled():
+                texts = [bytes(i for i in ids if i < 256).decode() for ids in (prompt, completion)]
                 found.append(texts)
         return states(model, prompts, completions, *rest, **more)
 

@@ -11,7 +11,10 @@ from reading import bot, open_job, part_for, prompt_of, read, real, system, user
 
 import common
 import dpo
+import grpo
+import instructgpt
 import lora
+import r1
 import zero
 from plumbing.models.tokenizer import byte_tokenizer
 
@@ -203,13 +206,20 @@ def test_the_prompts_of_the_eval_data_leave_the_training_rows(job, save, capsys)
         read(job, source, tokenizer, source)
 
 
-@pytest.mark.parametrize("script", [lora, dpo], ids=lambda script: script.__name__)
+@pytest.mark.parametrize("script", [lora, dpo, grpo, instructgpt, r1], ids=lambda s: s.__name__)
 def test_a_file_can_be_scored_against_itself_with_no_steps(script, tiny_bytes, save, tmp_path):
     source = save(rows_for(QUESTIONS[:4]))
     flags = {"eval_data": source, "max_steps": 0, "output_dir": f"{tmp_path}/out"}
+    flags |= {
+        lora: {},
+        dpo: {"sample_length": 2},
+        grpo: {"max_completion_length": 2},
+        instructgpt: {"stage": "sft"},
+        r1: {"stage": "zero", "max_completion_length": 2, "eval_samples": 1},
+    }[script]
     found = script.train(script.Config(tiny_bytes, source, **flags))
-    assert found["before"]["loss"] > 0
-    assert found["rows"] == {"data": {"trained": 0, "evaluated": 4, "held_out": 0, "removed": 4}}
+    assert found["before"] and found["before"] == found["after"]
+    assert [*found["rows"].values()] == [dict(trained=0, evaluated=4, held_out=0, removed=4)]
 
 
 def test_no_stage_trains_on_the_test_prompts_of_another(save):
