@@ -14,12 +14,15 @@ Answers that beat their group become more likely, while a KL term holds the poli
     Sec. 4.1.4    iterative RL                  RewardModel            --iterative
 
 Where we differ from the paper:
-- Rewards come from a rule. The paper always learns a reward model; ours, with --iterative, starts
-  from the policy and fits the rule's outcomes by squared error.
-- Where it is silent, we use the sample std, epsilon 0.2, temperature 1, AdamW, and a gradient norm
-  clipped to 1. We read its 10% replay as a tenth of the reward model's data in each round.
+- Rewards come from a rule, where the paper always learns a reward model. With --process, the rule
+  compares each line with a worked solution.
+- With --iterative we do learn one. It starts from the policy, not from a base model, and fits the
+  rule's rewards by squared error. It is new, so it trains before each round instead of after it.
+- Where the paper is silent, we use the sample std, epsilon 0.2, temperature 1, AdamW, and a
+  gradient norm clipped to 1. We read its 10% replay as a tenth of each round's data.
 
 Watch the reward: the loss stays near 0, since a group's outcome advantages sum to 0.
+"Line 7" in a comment is that line of Algorithm 1.
 Shapes: G completions per group, B completions in a micro-batch, T tokens.
 """
 
@@ -51,7 +54,7 @@ class Config(common.AdapterFlags):
     epsilon: float = 0.2  # the ratio is clipped to 1 +- epsilon
     loss_type: Literal["grpo", "dr_grpo", "dapo"] = "grpo"  # the paper's, or a later loss
     temperature: Positive[float] = 1.0  # of sampling; log-probabilities use it too
-    process: bool = False  # reward each line against the "steps" column (--reward may give lists)
+    process: bool = False  # by default, reward each line against the "steps" column
     iterative: bool = False  # learn a reward model, and refresh it and the reference each round
     round_steps: Positive[int] = 20  # M, policy steps in a round of --iterative
     reward_steps: Positive[int] = 40  # reward model steps before each round, on new samples
@@ -230,11 +233,14 @@ class Sample(NamedTuple):
     advantages: Tensor | None = None  # (T,), from line 9
 
     def record(self) -> Row:
-        """For people to read."""
-        advantage = None if self.advantages is None else self.advantages[0].item()
-        said = {"prompt": self.problem["prompt"], "completion": self.text}
-        scored = {"reward": self.reward, "advantage": advantage}
-        return said | scored | {"completion_ids": self.completion}
+        """For the log, which shows the first token's advantage."""
+        return {
+            "prompt": self.problem["prompt"],
+            "completion": self.text,
+            "completion_ids": self.completion,
+            "reward": self.reward,
+            "advantage": None if self.advantages is None else self.advantages[0].item(),
+        }
 
 
 Group = list[Sample]  # the G samples of one question
@@ -332,21 +338,20 @@ def describe_spread(groups: list[Group]) -> Row:
 
 
 def with_advantages(group: Group, tokenizer: Tokenizer, config: Config) -> Group:
-    """The same samples, each with an advantage for each of its tokens."""
-    scored = [i for i, sample in enumerate(group) if sample.reward is not None]
+    """The same samples, each with an advantage for each of its tokens. The unscored get 0."""
+    group = [s._replace(advantages=torch.zeros(len(s.completion))) for s in group]
+    scored = [sample for sample in group if sample.reward is not None]
     scale = config.loss_type != "dr_grpo"
-    found: Any  # for each of those, one advantage for all its tokens, or one for each token
     if len(scored) < 2:  # there is nothing to compare
-        found = [0] * len(scored)
-    elif any(sample.line_rewards for sample in group):
-        found = advantages_by_line([group[i] for i in scored], tokenizer, scale)
-    else:  # outcome supervision, the default
-        found = group_advantages(torch.tensor([group[i].reward for i in scored]), scale=scale)
+        return group
 
-    advantages = [torch.zeros(len(sample.completion)) for sample in group]  # the unscored keep 0
-    for i, advantage in zip(scored, found, strict=True):
-        advantages[i] += advantage
-    return [sample._replace(advantages=A) for sample, A in zip(group, advantages, strict=True)]
+    if any(sample.line_rewards for sample in scored):
+        found = advantages_by_line(scored, tokenizer, scale)
+    else:  # outcome supervision, the default: one advantage serves all of a completion's tokens
+        found = list(group_advantages(torch.tensor([s.reward for s in scored]), scale=scale))
+    for sample, advantage in zip(scored, found, strict=True):
+        sample.advantages.add_(advantage)
+    return group
 
 
 def update_policy(
@@ -414,7 +419,10 @@ def process_advantages(
     *,
     scale: bool = True,
 ) -> list[Tensor]:
-    """A_it = the sum of the normalised rewards r_ij over the steps j with index(j) >= t."""
+    """A_it = the sum of the normalised rewards r_ij over the steps j with index(j) >= t.
+
+    The loop comes here whenever the reward gives a completion a list, with one number per line.
+    """
     # All the steps of the group are normalised together.
     pooled = torch.tensor([reward for steps in rewards for reward in steps])
     normalised = group_advantages(pooled, scale=scale)
@@ -455,14 +463,17 @@ def line_ends(tokenizer: Tokenizer, completion: Ids, count: int) -> list[int]:
     return ends
 
 
-def step_reward(completions: list[str], steps: list[str], **_: Any) -> list[list[float]]:
+def step_reward(
+    completions: list[str], steps: list[str], cut_off: list[bool], **_: Any
+) -> list[list[float]]:
     """1 for each line that the worked solution has in that place. Last is compared with last."""
     rewards = []
-    for text, solution in zip(completions, steps, strict=True):
+    for text, solution, is_cut_off in zip(completions, steps, cut_off, strict=True):
         *lines, last = text.split("\n")
         *right, answer = solution.strip().split("\n")
         marks = [j < len(right) and line == right[j] for j, line in enumerate(lines)]
-        rewards.append([float(mark) for mark in [*marks, last == answer]])
+        marks.append(last == answer and not is_cut_off)  # or "1" might be the start of 12
+        rewards.append([float(mark) for mark in marks])
     return rewards
 
 
@@ -563,6 +574,7 @@ def make_toy(seed: int) -> tuple[Transformer, list[Row]]:
 
 
 def last_line_reward(completions: list[str], answer: list[str], **_: Any) -> list[bool]:
+    """The demo's answers have one digit, so it does not matter here if a text was cut off."""
     return [text.split("\n")[-1] == gold for text, gold in zip(completions, answer, strict=True)]
 
 
@@ -583,7 +595,7 @@ def demo(config: Config) -> Run:
 def accuracy_reward(
     completions: list[str], answer: list[str], cut_off: list[bool] | None = None, **_: Any
 ) -> list[float]:
-    """1 if the final answer has the gold one's value, however it is written."""
+    """1 if the final answer has the gold one's value. A cut-off text must have closed it."""
     from plumbing import answers
 
     return answers.accuracy_reward(completions, answer, cut_off=cut_off)

@@ -1,4 +1,4 @@
-"""DeepSeek-R1: reasoning by RL (arXiv:2501.12948). Sections follow v1, settings v2.
+"""DeepSeek-R1: reasoning by RL (arXiv:2501.12948). Section numbers are v1's, and settings v2's.
 
 Reward right answers and nothing else, and a base model comes to reason at length: R1-Zero. But
 its reasoning is hard to read. R1 corrects that in four stages, and then teaches smaller models.
@@ -17,10 +17,13 @@ its reasoning is hard to read. R1 corrects that in four stages, and then teaches
 Where we differ from the paper:
 - Its Eqs. 1-2 use ratios of whole outputs, which would overflow. Ours are per token, as in GRPO.
 - Our format reward also asks for <answer> tags. Our language reward sees only the writing system.
-- A rollout gives one update, not 16. Stages share settings. There is no top-p or safety reward.
+- A rollout gives one update, not 16, so the clip never acts. Stages share their settings, such as
+  the temperature. Sampling has no top-p.
+- Rules alone filter the traces for SFT. The paper's cold start also has them edited by hand.
 - The last RL stage mixes general prompts in all along, and the paper only late. Their reward is a
-  function that you supply, where the paper learns a model of preferences.
-- The optimizer is AdamW, and the gradient's norm is clipped to 1.
+  function that you supply, where the paper learns models of helpfulness and of safety.
+- Where the paper is silent, we use the sample std, AdamW, and a gradient norm clipped to 1, and a
+  reply that runs out of tokens is right only if it has closed its answer.
 
 Shapes: G completions per group, B completions in a micro-batch, T tokens.
 """
@@ -82,7 +85,7 @@ class Config(common.AdapterFlags):
     general_data: Source = None  # prompts and replies that need no reasoning
     general_prompts: Source = None  # for final-rl; None takes those of --general-data
     teacher: Source = None  # the model to sample from, for rejection-sft alone
-    student: Source = None  # the smaller model to distil into; any tokenizer
+    student: Source = None  # the smaller model to distil into, in full; any tokenizer
     reward: Code[tuple[str, ...]] | None = None  # each FILE.py:FUNCTION, or accuracy, the default
     general_reward: Code[str] | None = None  # FILE.py:FUNCTION, which sees only the summaries
     reward_weights: Files[tuple[float, ...]] | None = None  # one per --reward; None is 1 for each
@@ -93,8 +96,11 @@ class Config(common.AdapterFlags):
 
     def check(self) -> None:
         common.require(self.num_generations > 1, "--num-generations must be 2 or more, to compare")
-        is_needed = self.stage == "rejection-sft"
-        common.require(is_needed or not self.teacher, "--teacher is for rejection-sft")
+        if self.teacher:
+            common.require(self.stage == "rejection-sft", "--teacher is for rejection-sft")
+        if self.stage == "distill" and (self.lora_r or self.adapter):
+            is_alone = self.model and not self.student
+            common.require(is_alone, "an adapter goes on --model, so give the student as --model")
 
 
 TEMPLATE = """Solve the user's problem. Work it out between <think> and </think>, and then give \
@@ -210,7 +216,7 @@ def one_stage(base: LM, other: LM, rows: Row, task: "Task", run: Run) -> LM:
     elif name == "final-rl":
         reinforce(run, name, policy, rows["data"] + rows["general_prompts"], task)
     elif name == "rejection-sft":
-        best = reject(run, name, fresh(other), rows["data"], rows["general_data"], task)
+        best = reject(run, name, other, rows["data"], rows["general_data"], task)
         fine_tune(run, name, policy, best, task)
     else:  # cold-start or distill
         fine_tune(run, name, policy, rows["data"], task)
@@ -223,6 +229,8 @@ def fresh(model: LM) -> LM:
 
 
 # ---- Secs. 2.2.2 and 2.3.2: rewards, by rule ---------------------------------------------------
+
+TAG = r"(</?(?:think|answer)>)"
 
 
 def split_reply(text: str) -> tuple[str, str]:
@@ -239,10 +247,21 @@ def split_reply(text: str) -> tuple[str, str]:
     return reasoning.replace("<think>", ""), summary.strip()
 
 
-def exact_reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+def is_unfinished(text: str, cut_off: bool) -> bool:
+    """Whether a reply ran out of tokens before it closed its answer. Then "1" may have been 12."""
+    return cut_off and re.findall(TAG, text)[-1:] != ["</answer>"]
+
+
+def exact_answer(text: str, cut_off: bool) -> str:
+    return "" if is_unfinished(text, cut_off) else split_reply(text)[1]
+
+
+def exact_reward(
+    completions: list[str], answer: list[str], cut_off: list[bool], **_: Any
+) -> list[float]:
     """Accuracy: 1 if the summary, never the reasoning, is the gold answer, letter for letter."""
-    summaries = [split_reply(text)[1] for text in completions]
-    return [float(given == gold) for given, gold in zip(summaries, answer, strict=True)]
+    answers = map(exact_answer, completions, cut_off)
+    return [float(given == gold) for given, gold in zip(answers, answer, strict=True)]
 
 
 def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list[float]:
@@ -251,7 +270,7 @@ def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list
     for i, text in enumerate(completions):
         if prompts and str(prompts[i]).rstrip().endswith("<think>"):  # some chat templates do this
             text = "<think>" + text
-        parts = re.split(r"(</?(?:think|answer)>)", text)  # text and tags take turns
+        parts = re.split(TAG, text)  # text and tags take turns
         if parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]:
             before, _reasoning, between, answer, after = (part.strip() for part in parts[::2])
             outside = before + between + after
@@ -313,9 +332,9 @@ class Task:
     """Puts prompts to a model, and grades what it writes.
 
     A row has a "prompt", perhaps an "answer", and "is_general" if it needs no reasoning.
-    A sample is a row with more columns, so that a good one can serve as a row for SFT. They are
-    its "completion" as text, its "prompt_ids" and "completion_ids", its "length", and the rewards
-    that `total_reward` adds up.
+    A sample has those columns too, so that a good one can serve as a row for SFT. It adds its
+    "completion" as text, its "prompt_ids" and "completion_ids", its "length", whether the length
+    limit "cut_off" its end, and the rewards that `total_reward` adds up.
     """
 
     config: Config
@@ -323,7 +342,7 @@ class Task:
     general_reward: Reward | None  # and what grades the summary of a reply to a general one
     tests: list[Row]  # the held-out rows
     rule: Reward | None = None  # what decides if a reply is right, where `reward` pays for more
-    value_of: Callable[[str], Any] = str  # of an answer, in a vote
+    answer_of: Callable[[str, bool], Any] = exact_answer  # what a reply votes for; "" is nothing
 
     def ask(self, tokenizer: "ChatTokenizer", row: Row) -> tuple[Ids, str]:
         """A prompt's ids in Table 1's template, and "<think>" if a chat template has opened it."""
@@ -352,7 +371,7 @@ class Task:
             cut_off = [ids[-1] not in stop_ids for ids in replies]
             graded = self.grade(rows[i], texts, completion_ids=replies, cut_off=cut_off)
             for sample, ids in zip(graded, replies, strict=True):
-                sample |= {"prompt_ids": prompt, "completion_ids": ids, "length": len(ids)}
+                sample |= {"prompt_ids": prompt, "length": len(ids)}
             return graded
 
         # Each rank samples and grades whole groups, and all get the results.
@@ -361,7 +380,7 @@ class Task:
         return common.divide(lambda mine: [graded_group(i) for i in mine], range(len(rows)))
 
     def grade(self, row: Row, texts: list[str], **more: list) -> list[Row]:
-        """A sample for each of one row's completions. A reward also gets the columns in `more`."""
+        """A sample for each of one row's completions. It and the rewards get `more` columns."""
 
         def call(reward: Reward, judged: list[str]) -> list[float]:
             scores = common.call_reward(reward, [row] * len(judged), judged, **more)
@@ -379,10 +398,9 @@ class Task:
             marks["accuracy"] = call(self.rule, texts) if self.rule else earned
             marks["bonus"] = [a - b for a, b in zip(earned, marks["accuracy"], strict=True)]
 
-        samples = []
-        for i, text in enumerate(texts):
-            samples.append(row | {"completion": text} | {key: marks[key][i] for key in marks})
-        return samples
+        [own] = only(["prompt", "answer", "is_general"], [row])  # no other may pass for a reward
+        columns = {"completion": texts} | more | marks
+        return [own | {key: columns[key][i] for key in columns} for i in range(len(texts))]
 
     def evaluate(self, model: LM, run: Run) -> Row:
         """Sec. 3: "accuracy" is pass@1, the mean over k samples. cons@k is that of their vote."""
@@ -400,13 +418,17 @@ class Task:
 
     def vote(self, group: list[Row]) -> Row:
         """A sample that has the group's most common answer."""
-        answers = [self.value_of(split_reply(sample["completion"])[1]) for sample in group]
+        answers = [self.answer_of(sample["completion"], sample["cut_off"]) for sample in group]
         given = [answer for answer in answers if answer != ""]
         return group[answers.index(mode(given or answers))]
 
 
 def flat(groups: list[list[Row]]) -> list[Row]:
     return [sample for group in groups for sample in group]
+
+
+def only(columns: list[str], rows: Sequence[Row]) -> list[Row]:
+    return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def describe(samples: list[Row]) -> Row:
@@ -518,10 +540,6 @@ def reject(
         return only(["prompt", "completion", "answer"], [*kept.values(), *general])
 
     return [] if config.max_steps == 0 else run.remember(f"{name}/rows.jsonl", sample_and_filter)
-
-
-def only(columns: list[str], rows: Sequence[Row]) -> list[Row]:
-    return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def verdict(sample: Row) -> str:
@@ -660,7 +678,7 @@ def pretrain(run: Run, base: LM, student: LM, rows: Row, task: Task) -> None:
     untested = replace(task, config=replace(task.config, **TOY_PRETRAINING), tests=[])
     texts = rows["data"] + rows["general_data"]
     fine_tune(run, "base", base, texts, untested)
-    if task.config.stage in ("all", "rejection-sft", "distill"):  # the others have no use for it
+    if task.config.stage in ("all", "rejection-sft", "distill"):  # it is a teacher or a student
         fine_tune(run, "student", student, texts, untested)
 
 
@@ -692,13 +710,19 @@ def accuracy_reward(
     """1 if the summary, never the reasoning, has the gold answer's value, however it is written."""
     from plumbing.answers import is_correct
 
+    cut_off = cut_off or [False] * len(completions)
     rewards = []
-    for i, text in enumerate(completions):
+    for text, gold, is_cut_off in zip(completions, answer, cut_off, strict=True):
         _reasoning, summary = split_reply(text)
-        is_closed = "</answer>" in text.rpartition("<answer>")[2]
-        is_unfinished = bool(cut_off and cut_off[i]) and not is_closed
-        rewards.append(float(is_correct(summary, answer[i], is_unfinished)))
+        rewards.append(float(is_correct(summary, gold, is_unfinished(text, is_cut_off))))
     return rewards
+
+
+def stated_answer(text: str, cut_off: bool) -> Any:
+    """The value that `accuracy_reward` reads in a reply, so that 0.5 and 1/2 vote together."""
+    from plumbing.answers import stated_value
+
+    return stated_value(split_reply(text)[1], is_unfinished(text, cut_off))
 
 
 def train(config: Config, model: Transformer | None = None) -> Row:
@@ -721,7 +745,10 @@ def train(config: Config, model: Transformer | None = None) -> Row:
 
         if is_demo:
             pretrain(job.run, base, other, rows, task)
-        if config.lora_r or config.adapter:  # a --student is small, and is trained in full
+            pretrained = str(job.run.path / "base" / "model")  # from here on, it is --model
+            job.run.config = replace(job.run.config, model=pretrained)
+            base = job.load(pretrained)
+        if config.lora_r or config.adapter:  # each stage copies the adapter, and shares the rest
             import lora
 
             lora.adapt(base[0], config)
@@ -767,7 +794,7 @@ def load_models(job: Any, config: Config, model: Transformer | None) -> tuple[LM
 
 def load_task(job: Any, config: Config, tokenizer: Any, general: Any) -> tuple[Task, Row]:
     """The rewards and the held-out rows, and the rows to train on, by the flag of their file."""
-    from plumbing import answers, data, files
+    from plumbing import data, files
 
     rules = {"accuracy": accuracy_reward}
     chosen = config.reward or "accuracy"
@@ -802,7 +829,7 @@ def load_task(job: Any, config: Config, tokenizer: Any, general: Any) -> tuple[T
     rows = {name: list(found.get(name, [])) for name in parts}
     rows["general_prompts"] = rows["general_prompts"] or rows["general_data"]
     tests = flat(list(held_out.values()))
-    return Task(config, reward, general_reward, tests, rule, answers.stated_value), rows
+    return Task(config, reward, general_reward, tests, rule, stated_answer), rows
 
 
 if __name__ == "__main__":

@@ -42,9 +42,7 @@ FLAGS = {  # RUN is the script's demo
 EXERCISES = {
     "grpo": {
         "no baseline": Exercise({"centred / (shifted.std(-1, keepdim=True) + 1e-8)": "rewards"}),
-        "a price on length": Exercise(
-            {"+= weight * score": "+= weight * score - 0.04 * len(completion)"}
-        ),
+        "a price on length": Exercise({"float(score)": "float(score) - 0.04 * len(ids)"}),
         "the plain KL estimate": Exercise({"log_u.exp() - log_u - 1": "-log_u"}, "--beta 2"),
     },
     "dpo": {

@@ -49,9 +49,9 @@ def gold_value(answer: object) -> Fraction | str:
     return value_of(_gold_text(answer))
 
 
-def stated_value(given: str) -> Fraction | str:
+def stated_value(given: str, cut_off: bool = False) -> Fraction | str:
     """The value of an answer as `is_correct` reads it, for majority voting among samples."""
-    return value_of(_stated_text(given))
+    return value_of(final_answer(given, cut_off=True) if cut_off else _stated_text(given))
 
 
 # ---- Finding the answer in a longer text -------------------------------------------------------

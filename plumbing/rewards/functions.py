@@ -215,7 +215,7 @@ async def _awaited(results: Awaitable) -> Any:
     try:
         return await results
     except SystemExit as error:  # which would end the loop's thread, and leave us waiting
-        raise RuntimeError(repr(error)) from error
+        raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
 
 
 @functools.cache  # an async client works only in the loop that first used it

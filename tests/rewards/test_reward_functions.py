@@ -7,16 +7,16 @@ import pickle
 import runpy
 import sys
 from textwrap import dedent
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import snippets
 
-from common import UserError
+from common import UserError, call_reward
 from plumbing.answers import accuracy_reward
-from plumbing.rewards.functions import RewardFunctions, mean_scores
+from plumbing.rewards.completions import Completions
+from plumbing.rewards.functions import WeightedReward
 
 ROWS = [{"prompt": "1+1?", "answer": "2", "solution": r"\boxed{2}"}] * 2
 TEXTS = ["<think>a</think> \\boxed{2}", "\\boxed{3}"]
@@ -30,12 +30,19 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def load(given, weights=None, reward_format="text"):
-    config = SimpleNamespace(reward_format=reward_format, max_steps=50)
-    return RewardFunctions(given, config, {"accuracy": accuracy_reward}, weights)
+    as_messages = reward_format == "messages"
+    return WeightedReward(given, {"accuracy": accuracy_reward}, weights, as_messages)
+
+
+def scores_of(reward, rows=ROWS, texts=TEXTS, ids=IDS, step=1):
+    """Each function's scores, in one call at this step of 50."""
+    reward.begin(step - 1, 50)
+    call_reward(reward, rows, texts, completion_ids=ids)
+    return {name: [note.scores[name] for note in reward.notes] for name in reward.functions}
 
 
 def score(given, reward_format="text", step=1):
-    return load(given, reward_format=reward_format).call(ROWS, TEXTS, IDS, step)
+    return scores_of(load(given, reward_format=reward_format), step=step)
 
 
 def write(path, code):
@@ -51,8 +58,8 @@ def lengths(completion_ids, **_):
 # ---- Loading -----------------------------------------------------------------------------------
 
 
-def test_the_rule_is_the_default_and_may_be_one_of_several():
-    assert score(None) == {"accuracy": [1, 0]}
+def test_the_rule_may_be_one_of_several():
+    assert score("accuracy") == {"accuracy": [1, 0]}
     assert score(["accuracy", lengths]) == {"accuracy": [1, 0], "lengths": [4, 5]}
     assert load(["accuracy", lengths]).uses("accuracy")
     assert not load(lengths).uses("accuracy")
@@ -64,7 +71,7 @@ def test_every_function_gets_a_name_of_its_own():
             return [0, 0]
 
     functions = load([lengths, functools.partial(lengths), Judge()], weights=(1, -0.5, 0))
-    assert functions.names == ["lengths", "lengths_2", "Judge"]
+    assert list(functions.functions) == ["lengths", "lengths_2", "Judge"]
     assert functions.weights == [1, -0.5, 0]
 
 
@@ -151,7 +158,7 @@ def test_a_module_of_a_package_in_the_working_folder(tmp_path):
         ("broken.py:f", None, r'broken.py", line 2'),
         ("quits.py:f", None, r'quits.py", line 1'),
         ("accuracy", (1, 2), "one number for each"),
-        ("accuracy", (math.nan,), "cannot be"),
+        ("accuracy", (math.nan,), "one number for each"),
     ],
 )
 def test_a_mistake_in_loading_is_named(tmp_path, given, weights, message):
@@ -173,6 +180,7 @@ def test_a_mistake_in_loading_is_named(tmp_path, given, weights, message):
         (np.array([1, 2]), [1, 2]),
         (iter([0.1, 2]), [0.1, 2]),
         ([[1, 0], []], [[1, 0], [0]]),
+        (torch.tensor([[0.5], [2]]), [0.5, 2]),
     ],
 )
 def test_what_a_function_may_return(returned, scores):
@@ -240,8 +248,15 @@ def test_a_failure_comes_with_the_users_traceback_alone(tmp_path, kind, failure)
 
 
 def test_means_leave_out_none():
-    scores = [{"a": 1, "b": None, "c": [0, 1]}, {"a": None, "b": None, "c": [1]}, {"a": 0}]
-    assert mean_scores(scores) == {"rewards/a/mean": 0.5, "rewards/c/mean": 0.75}
+    watch = Completions()
+    watch.rewards.append(load([lambda: [1, None], lambda: [None, None], lambda: [[0, 1], [1]]]))
+    scores_of(watch.rewards[0])
+    assert watch.held_out_figures() == {"rewards/<lambda>/mean": 1, "rewards/<lambda>_3/mean": 0.75}
+
+
+def test_a_reward_for_the_whole_completion_joins_its_last_line():
+    reward = load([lambda: [[1, 2], [3, 4, 5]], lambda: [10, None]], weights=(2, 0.5))
+    assert call_reward(reward, ROWS, TEXTS, completion_ids=IDS) == [[2, 9], [6, 8, 10]]
 
 
 def test_messages_are_for_users_functions_alone():
@@ -257,7 +272,7 @@ def test_the_example_in_the_docs(tmp_path):
     [code] = [code for code in snippets("rewards.md") if "def mentions" in code]
     functions = load(f"{write(tmp_path / 'my_reward.py', code)}:mentions")
     rows = [{"prompt": "?", "keyword": "think"}] * 2
-    assert functions.call(rows, TEXTS, IDS, 1) == {"mentions": [1, 0]}
+    assert scores_of(functions, rows) == {"mentions": [1, 0]}
 
 
 # ---- TRL's own ---------------------------------------------------------------------------------
@@ -288,10 +303,9 @@ def test_trls_functions_of_accuracy():
     named = ["trl.rewards:accuracy_reward", "trl.rewards:reasoning_accuracy_reward"]
     functions = load([*named, shipped.get_cosine_scaled_reward(8)], reward_format="messages")
     rows = [*ROWS, {"prompt": "?", "solution": "unreadable"}]
-    assert functions.call(rows, [*TEXTS, TEXTS[0]], [IDS[0]] * 3, step=1) == {
+    assert scores_of(functions, rows, [*TEXTS, TEXTS[0]], [IDS[0]] * 3) == {
         "accuracy_reward": [1, 0, None],
         "reasoning_accuracy_reward": [1, 0, None],
         "cosine_scaled_reward": pytest.approx([0.75, -0.75, None]),
     }
-    _, extras = functions.logged(step=1)
-    assert extras["?", TEXTS[0]]["gold_parsed"] == "[unparseable]"
+    assert functions.notes[2].extra["gold_parsed"] == "[unparseable]"

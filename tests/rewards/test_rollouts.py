@@ -7,20 +7,21 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
-from helpers import metrics, run_script, write_jsonl
+from helpers import metrics, run_script, summary, write_jsonl
 
 import common
 import grpo
 import r1
 from plumbing import pretrained
-from plumbing.models.tokenizer import Tokenizer, with_words
+from plumbing.data import sources
+from plumbing.models.tokenizer import Tokenizer, from_toy
 
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
 RIGHT = "<think>é</think><answer>4</answer>"
 WRONG = "<think>4</think><answer>5</answer>"
-CUT_OFF = "<think>aaaaaaa 4"
+UNCLOSED = "<think>aaaaaaa 4"
 BARE = "4"
-GROUP = [RIGHT, WRONG, CUT_OFF, BARE]
+GROUP = [RIGHT, WRONG, UNCLOSED, BARE]
 
 both_scripts = pytest.mark.parametrize("script", [grpo, r1], ids=["grpo", "r1"])
 
@@ -28,7 +29,7 @@ both_scripts = pytest.mark.parametrize("script", [grpo, r1], ids=["grpo", "r1"])
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A random model whose think and answer tags are special tokens."""
-    plain = with_words(TAGS)
+    plain = from_toy(common.Tokenizer(words=TAGS))
     special = [token | {"special": True} for token in plain.spec["added_tokens"]]
     tokenizer = Tokenizer(plain.spec | {"added_tokens": special}, plain.settings)
     torch.manual_seed(0)
@@ -39,10 +40,12 @@ def model(tmp_path_factory):
 
 
 def ids_of(text):
-    """Its bytes, with one token for each tag, and then the end token."""
+    """Its bytes, with one token for each tag, and then the end token, unless it ends in "…"."""
+    end = [] if text.endswith("…") else [256]
+    text = text.removesuffix("…")
     for number, tag in enumerate(TAGS):
         text = text.replace(tag, chr(1 + number))
-    return [256 + byte if byte <= len(TAGS) else byte for byte in text.encode()] + [256]
+    return [256 + byte if byte <= len(TAGS) else byte for byte in text.encode()] + end
 
 
 @pytest.fixture
@@ -62,20 +65,18 @@ def settings(model, tmp_path):
 
 @pytest.fixture
 def train(settings, monkeypatch):
-    """Runs a script whose every group is GROUP, and returns the folder of its RL."""
+    """Runs a script whose every group is `group`, and returns the folder of its stage."""
 
-    def generate(model, prompts, seeds, stop_ids, max_new_tokens, temperature=1.0, samples=1):
-        return [ids_of(text) for _ in prompts for text in islice(cycle(GROUP), samples)]
+    def train(script, group=GROUP, stage="zero", **changes):
+        def generate(model, prompts, seeds, stop_ids, max_new_tokens, temperature, samples):
+            return [ids_of(text) for _ in prompts for text in islice(cycle(group), samples)]
 
-    def train(script, **changes):
-        stage = {"stage": "zero"} if script is r1 else {}
+        monkeypatch.setattr(common, "generate", generate)
+        stage = {"stage": stage} if script is r1 else {}
         script.train(script.Config(**settings | stage | changes))
         return Path(settings["output_dir"], *stage.values())
 
-    monkeypatch.setattr(common, "generate", generate)
-    monkeypatch.setattr(
-        "plumbing.runs.plots.curves", lambda *args: None
-    )  # it would take the most time
+    monkeypatch.setattr("plumbing.runs.plots.curves", lambda *args: None)  # it is slow
     return train
 
 
@@ -185,6 +186,105 @@ def test_one_group_is_printed_at_the_start_and_one_at_the_end(train, script, cap
     assert shown == [[f"{wrong['reward']:.2f}", f"{wrong['advantage']:.2f}"]] * 2
 
 
+# ---- What is paid for ---------------------------------------------------------------------------
+
+
+@both_scripts
+@pytest.mark.parametrize(
+    ("gold", "unpaid", "paid"),
+    [
+        ("5", "It is equivalent to 5 kph whirlwind of…", "It is equivalent to 5 kph"),
+        ("5", "<think></think><answer>5…", "So \\boxed{5} and then…"),
+        ("5", "<answer>4</answer></think>Or 5 of…", "<think></think><answer>\\boxed{5}</answer>…"),
+        ("2", "#### 2. Subtract the eaten ones\n7-1=6, so 6 are left.", "#### 2"),
+        ("6", "#### 6. Subtract\n7-5=2, so 2 are left.", "#### 2. Subtract\n7-1=6, so 6 are left."),
+        ("5", "The answer is \N{EN DASH}5", "The answer is 5"),
+        ("-4", "所以结果是4。", "所以结果是-4。"),
+        ("5", "Das Ergebnis ist 2,5.", "Das Ergebnis ist 5."),
+        ("30", "The answer is 3:30", "The answer is 30"),
+        (["12"], "\\boxed{1}", "\\boxed{12}"),
+        ("B", "The answer is C.", "The answer is B."),
+    ],
+)
+def test_only_a_whole_right_answer_is_paid_or_reported(train, script, gold, unpaid, paid, tmp_path):
+    data = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "Well?", "answer": gold}])
+    tests = write_jsonl(tmp_path / "test.jsonl", [{"prompt": "And?", "answer": gold}])
+    files = dict(data=data, eval_data=tests, eval_size=1)
+    folder = train(script, [unpaid, paid], num_generations=2, **files)
+    assert [record["rewards"]["accuracy"] for record in saved(folder)] == [0, 1] * 2
+    # grpo.py is tested on one completion, the first, and r1.py on eight.
+    assert summary(folder)["after"]["accuracy"] == (0.5 if script is r1 else 0)
+
+
+@pytest.mark.parametrize(("text", "accuracy"), [("So 4 of…", 0), ("So 4 of", 1)])
+def test_grpos_reported_accuracy_knows_what_was_cut_off_under_any_reward(train, text, accuracy):
+    folder = train(grpo, [text], reward=tagged, eval_size=1)
+    assert summary(folder)["after"]["accuracy"] == accuracy
+
+
+@both_scripts
+def test_a_users_function_is_told_what_was_cut_off(train, script):
+    folder = train(script, ["a", "b…"], reward=lambda cut_off: cut_off)
+    assert [record["rewards"]["<lambda>"] for record in saved(folder)] == [0, 1] * 4
+
+
+def test_a_line_that_was_cut_off_earns_no_step_reward(train, tmp_path):
+    data = write_jsonl(tmp_path / "steps.jsonl", [{"prompt": "?", "steps": "a\n#### 1"}])
+    folder = train(grpo, ["a\n#### 1", "a\n#### 1…"], data=data, eval_data=data, process=True)
+    assert [record["rewards"]["steps"] for record in saved(folder)] == [[1, 1], [1, 0]] * 4
+
+
+OPEN = "<think></think><answer>"
+
+
+@pytest.mark.parametrize(
+    ("group", "is_right"),
+    [
+        ([OPEN + "5…", OPEN + "5…", RIGHT], 1),
+        ([OPEN + "5", OPEN + "5", RIGHT], 0),
+        (["So \\boxed{4} and…", "So \\boxed{4} and…", WRONG], 1),
+        ([OPEN + "4…"] * 3, 0),
+    ],
+)
+def test_in_r1_an_answer_that_was_not_closed_has_no_vote(train, group, is_right):
+    folder = train(r1, group, max_steps=0, eval_size=1, eval_samples=3)
+    assert summary(folder)["after"]["cons@3"] == is_right
+
+
+def test_in_r1_an_answer_that_was_not_closed_is_not_kept(train, model):
+    closed = OPEN + "4</answer>"
+    group = [OPEN + "4…", "<think>so 4…", closed + "…", WRONG]
+    folder = train(r1, group, "rejection-sft", teacher=model)
+    assert set(column(sources.read_rows(str(folder / "rows.jsonl"), []), "completion")) == {closed}
+
+
+@both_scripts
+def test_a_column_that_few_rows_have_is_none_in_the_others(train, script, tmp_path):
+    rows = [{"prompt": f"{i}?"} for i in range(30)] + [{"prompt": "rare?", "hint": 3}]
+    files = dict(data=write_jsonl(tmp_path / "rare.jsonl", rows))
+    files["eval_data"] = write_jsonl(tmp_path / "test.jsonl", [{"prompt": "other?"}])
+    folder = train(script, reward=lambda hint: hint, batch_size=31, eval_size=1, **files)
+    scores = {record["prompt"]: record["rewards"]["<lambda>"] for record in saved(folder)}
+    assert scores == {row["prompt"]: row.get("hint") for row in rows}
+
+
+@both_scripts
+def test_a_tensor_with_one_column_has_one_reward_per_completion(train, script):
+    def like_a_classifier(completions):
+        return torch.tensor([[float(len(text))] for text in completions])
+
+    folder = train(script, ["a\nb", "a\nbc\nd"], reward=like_a_classifier)
+    assert column(saved(folder), "reward") == [3, 6] * 4
+
+
+def test_in_r1_a_column_of_the_data_never_passes_for_a_reward(train, tmp_path):
+    rows = [{"prompt": f"{i}?", "answer": "4", "general": "maths"} for i in range(10)]
+    folder = train(r1, data=write_jsonl(tmp_path / "more.jsonl", rows))
+    assert column(saved(folder), "reward") == [2, 1, 0, 1] * 2
+
+
+# ---- Failures -----------------------------------------------------------------------------------
+
 FAILING = """import sys
 
 def f(completions, trainer_state, **_):
@@ -233,6 +333,9 @@ def g(completions, log_metric, **_):
     assert column(metrics(folder), "rank") == [0.5, 0.5]
     assert column(saved(folder, 2), "reward") == [-2] * 8
     assert {"f", "g"} <= saved(folder, 2)[0]["rewards"].keys()
+
+
+# ---- Beside TRL ---------------------------------------------------------------------------------
 
 
 def repeating(scores):

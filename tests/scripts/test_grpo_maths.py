@@ -10,6 +10,7 @@ from helpers import gradients, plain_logps
 from torch import tensor
 from torch.testing import assert_close
 
+import common
 import grpo
 from plumbing import pretrained
 
@@ -62,7 +63,7 @@ def test_an_update_has_the_gradient_of_equation_20(tiny, monkeypatch, loss_type,
         ([7], [1, 1], 3.0),
         ([7], [2, 0, 2], 7.0),
     ]
-    samples = [grpo.Sample(p, c, [reward], [len(c) - 1]) for p, c, reward in drawn]
+    samples = [grpo.Sample({"prompt_ids": p}, c, "", reward) for p, c, reward in drawn]
     advantages = (
         [0.5, -0.5, -2, 2] if loss_type == "dr_grpo" else [x / 2**0.5 for x in (1, -1, -1, 1)]
     )
@@ -74,10 +75,11 @@ def test_an_update_has_the_gradient_of_equation_20(tiny, monkeypatch, loss_type,
         divisor = {"grpo": 4 * len(completion), "dr_grpo": 4 * 5, "dapo": 9}[loss_type]
         objective += ((advantage + 0.3 * (u - 1)) * logps).sum() / divisor  # Eq. 21's coefficient
 
-    monkeypatch.setattr(grpo, "optimizer_step", lambda _: 0.0)
+    monkeypatch.setattr(common, "take_step", lambda *_: {})
     config = grpo.Config(num_generations=2, beta=0.3, temperature=0.8, max_completion_length=5)
     config.loss_type, config.micro_batch_size = loss_type, micro_batch_size
-    grpo.update(policy, reference, None, samples, config)
+    groups = [grpo.with_advantages(group, None, config) for group in grpo.groups_of(samples, 2)]
+    grpo.update_policy(policy, reference, None, 0, grpo.flat(groups), config)
     assert_close([p.grad for p in policy.parameters()], list(gradients(policy, -objective)))
 
 
@@ -114,22 +116,23 @@ def test_process_advantages_by_hand():
 
 def test_step_reward_checks_each_line():
     completions = ["1+2=3\n3+4=7\n#### 7", "1+2=4\n4+4=8\n#### 7", "#### 7", "1+2=3\n3+4=7\n\n"]
-    rewards = grpo.step_reward(completions, [completions[0]] * 4)
+    rewards = grpo.step_reward(completions, [completions[0]] * 4, cut_off=[False] * 4)
     assert rewards == [[1, 1, 1], [0, 0, 1], [1], [1, 1, 0, 0]]
 
 
 def test_the_reward_model_learns_and_replays_a_tenth(tiny):
     model, seen = grpo.RewardModel(pretrained.load(tiny)[0]), []
-    new = [grpo.Sample([1], [2] * (i % 3) + [3 + i % 2], [i % 2], [0]) for i in range(450)]
-    past = [([5], [6], [0.5], [0])] * 200
+    problem = {"prompt_ids": [1]}
+    new = [grpo.Sample(problem, [2] * (i % 3) + [3 + i % 2], "", i % 2) for i in range(450)]
+    past = [([5], [6], 0.5)] * 200
     hook = model.register_forward_pre_hook(lambda _, args: seen.extend(args[0]))
     config = grpo.Config(batch_size=5, num_generations=2, micro_batch_size=4, learning_rate=0.02)
-    grpo.train_reward_model(model, new, past, config)
+    model.fit(new, past, config)
     hook.remove()
-    assert (len(seen), sum(s.prompt == [5] for s in seen), len(past)) == (500, 50, 650)
-    scores = [s.rewards[0] for s in model.rescore(new[:6])]
+    assert (len(seen), seen.count([5]), len(past)) == (500, 50, 650)
+    scores = [s.reward for s in grpo.flat(model.rescore([new[:6]], config))]
     assert scores == pytest.approx([0, 1, 0, 1, 0, 1], abs=0.2)
-    assert scores == pytest.approx([model([s]).item() for s in new[:6]], abs=1e-5)
+    assert scores == pytest.approx([model([[1]], [s.completion]).item() for s in new[:6]], abs=1e-5)
 
 
 RIGHT = [
@@ -142,7 +145,7 @@ RIGHT = [
     ("#### The answer is 1,234", "2 more\nA: 1234"),
     ("She lost -$5", "-5"),
     ("\N{MINUS SIGN}5", -5),
-    ("pages 2-5", "5"),
+    (r"\boxed{18}", ["18"]),
     ("25", "025"),
     (r"\boxed{10000}", "10{,}000"),
     (r"\boxed{\$3,\!250}", r"Thus $\boxed{3250}$."),
@@ -161,6 +164,8 @@ RIGHT = [
 ]
 WRONG = [
     ("-5", "5"),
+    ("pages 2-5", "5"),
+    (r"\boxed{18}", ["18", "19"]),
     (r"\boxed{\frac{3}{4}}", r"\frac{3}{5}"),
     (r"\frac{1}{12}", r"\frac{11}{2}"),
     (r"\boxed{4t}", "4"),
@@ -185,6 +190,7 @@ def test_answers_are_compared_as_values(completion, gold):
     assert grpo.accuracy_reward([completion], answer=[gold], other=[1]) == [float(expected)]
 
 
+@pytest.mark.slow
 def test_no_completion_makes_the_grader_raise_or_hang():
     bits = [r"\boxed{", "}", "{", "####", r"\frac", "9" * 150, "0", "/", ",", ".", "-", "e", " "]
     bits += ["\n", r"\text{", "٣", "²", "\ud800", "9**9**9", "1e999999999", "$", "_"]

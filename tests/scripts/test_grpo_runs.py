@@ -20,7 +20,6 @@ import common
 import grpo
 import r1
 from plumbing import pretrained
-from plumbing.models.tokenizer import byte_tokenizer
 
 
 @pytest.fixture
@@ -81,14 +80,12 @@ def test_a_users_own_reward_is_learned(settings, tmp_path, body, changes):
     assert summary(out)["after"]["reward"] > summary(out)["before"]["reward"] + 2
 
 
-def test_steps_end_on_the_tokens_that_hold_newlines(settings, tmp_path):
-    reward = reward_file(tmp_path, "return [[len(s) for s in c.splitlines()] for c in completions]")
-    env = grpo.Environment(byte_tokenizer(), grpo.Config(reward=reward))
-    completions = [[*text, 256] for text in (b"ab\n\nc", b"ab\ncde\n", b"")]
-    rows = [{"prompt": "?", "prompt_ids": [0]}] * 3
-    samples = [sample for sample, _ in env.grade(rows, completions, step=1)]
-    assert [s.rewards for s in samples] == [[2, 0, 1], [2, 3], [0]]
-    assert [s.ends for s in samples] == [[2, 3, 5], [2, 7], [0]]
+@pytest.mark.parametrize(
+    ("text", "lines", "ends"),
+    [("ab\n\nc", 3, [2, 3, 5]), ("ab\ncde\n", 2, [2, 7]), ("ab\n", 2, [2, 3]), ("", 1, [0])],
+)
+def test_steps_end_on_the_tokens_that_hold_newlines(text, lines, ends):
+    assert grpo.line_ends(grpo.BYTES, grpo.BYTES.encode_reply(text), lines) == ends
 
 
 def test_later_updates_on_a_rollout_are_clipped(settings):
@@ -166,6 +163,16 @@ def test_copied_files_and_plain_python_are_enough_in_any_locale(settings, tmp_pa
     assert len(metrics(*tmp_path.glob("runs/grpo-*"))) == 6
 
 
+@pytest.mark.parametrize("mode", [{}, {"process": True}, ITERATIVE], ids=str)
+def test_the_demo_in_memory_is_the_demo_with_files(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(grpo, "TOY_STEPS", 20)
+    short = mode | dict(max_steps=1, eval_size=4, batch_size=2, max_completion_length=8)
+    run = grpo.demo(grpo.Config(**short))
+    out = train(short, output_dir=str(tmp_path))
+    assert run.before.items() <= summary(out)["before"].items()
+    assert run.history[0].keys() <= metrics(out)[0].keys()
+
+
 def test_the_toy_runs_and_can_be_run_again_from_its_files(tmp_path, monkeypatch):
     monkeypatch.setattr(grpo, "TOY_STEPS", 20)
     short = dict(max_steps=2, eval_size=8, batch_size=2, process=True)
@@ -188,12 +195,19 @@ def test_no_steps_only_evaluates(settings, tiny):
     assert torch.equal(weights(out)["lm_head.weight"], pretrained.load(tiny)[0].lm_head.weight)
 
 
-def test_held_out_prompts_are_never_trained_on():
-    rows = [{"prompt": f"q{i % 50}"} for i in range(200)]
-    kept, held = grpo.hold_out(rows)
-    assert (len(kept), len(held)) == (180, 5)
-    assert not any(row in kept for row in held)
-    assert grpo.hold_out(rows[::-1])[1] == held
+def test_the_toy_is_never_tested_on_what_it_was_pretrained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(grpo, "TOY_STEPS", 1)
+    drawn, batch_at = [], common.batch_at
+    monkeypatch.setattr(common, "batch_at", lambda *a: drawn.append(a[0]) or batch_at(*a))
+    tested = []
+
+    def reward(prompts):
+        tested.extend(prompts)
+        return [0] * len(prompts)
+
+    train(dict(max_steps=0, max_completion_length=1, reward=reward), output_dir=str(tmp_path))
+    [pretraining] = drawn
+    assert len(set(tested)) == 500 and not set(tested) & {row["prompt"] for row in pretraining}
 
 
 def test_long_prompts_and_silent_groups_are_reported(settings, tmp_path, capsys):
@@ -203,18 +217,18 @@ def test_long_prompts_and_silent_groups_are_reported(settings, tmp_path, capsys)
     assert "skipped 1 of 4 rows" in printed and "No signal" in printed
 
 
-def test_answers_that_a_spreadsheet_has_spoiled_are_pointed_out(tmp_path, capsys):
-    (file := tmp_path / "a.csv").write_text("prompt;answer\na;2,5\nb;#DIV/0!\nc;1,200\nd;0\n")
-    tokenizer, task = byte_tokenizer(), r1.Task(r1.Config(max_completion_length=1), 0, 0, [])
-    grpo.read_problems(str(file), tokenizer, grpo.Config(max_completion_length=1))
-    r1.read(str(file), "answer", task, tokenizer, general=False)
-    assert capsys.readouterr().out.count("must match as text: ['2, 5', '#DIV/0!']") == 2
+@pytest.mark.parametrize("script", [grpo, r1])
+def test_answers_that_a_spreadsheet_has_spoiled_are_pointed_out(script, settings, tmp_path, capsys):
+    (file := tmp_path / "a.csv").write_text("prompt;answer\n1;2,5\n2;#DIV/0!\n3;1,200\n0;0\n")
+    stage = {"stage": "zero"} if script is r1 else {}
+    script.train(script.Config(**settings | stage | dict(data=str(file), max_steps=0)))
+    assert "must match as text: ['2, 5', '#DIV/0!']" in capsys.readouterr().out
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypatch):
     out = train(settings, max_steps=2)
     monkeypatch.setattr(grpo, "group_advantages", lambda rewards, scale: rewards * torch.nan)
-    with pytest.raises(common.UserError, match="not finite"):
+    with pytest.raises(FloatingPointError, match="not finite"):
         train(settings, resume=True, save_steps=1)
     assert len(torch.load(f"{out}/checkpoint/state.pt")["history"]) == 2
 
@@ -232,8 +246,8 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(settings, monkeypa
         (dict(max_length=8), "all rows skipped: 10 skipped for a prompt over 2 tokens"),
         (dict(process=True), "no column steps"),
         (dict(resume=True), "holds no run"),
-        (dict(process=True, iterative=True), "choose one of"),
-        (dict(rows=[{"prompt": "1", "answer": ["18"]}]), "row 1: unusable answer"),
+        (dict(process=True, iterative=True), "choose --process or --iterative"),
+        (dict(rows=[{"prompt": "1", "answer": ["18", "19"]}]), "row 1: unusable answer"),
         (dict(rows=[{"prompt": "1", "answer": float("nan")}]), "row 1: unusable answer"),
         (dict(reward="absent.py:f"), "does not load as FILE.py:FUNCTION"),
         (dict(rows=[{"riddle": "1", "answer": 1}]), "row 1: no column prompt or question"),

@@ -61,6 +61,21 @@ def test_accuracy_reward(text, gold, reward):
     assert r1.accuracy_reward([text], [gold]) == [reward]
 
 
+@pytest.mark.parametrize("reward", [r1.exact_reward, r1.accuracy_reward])
+@pytest.mark.parametrize(
+    ("text", "if_cut_off"),
+    [
+        ("<think>a</think><answer>4</answer>", 1),
+        ("<think>a</think><answer>4</answer> And then", 1),
+        ("<think>a</think><answer>4", 0),
+        ("<think>a</think>4", 0),
+        ("<answer>5</answer></think>4", 0),
+    ],
+)
+def test_a_reply_that_was_cut_off_must_have_closed_its_answer(reward, text, if_cut_off):
+    assert reward([text] * 2, ["4"] * 2, cut_off=[False, True]) == [1, if_cut_off]
+
+
 @pytest.mark.parametrize(
     ("prompt", "reasoning", "reward"),
     [

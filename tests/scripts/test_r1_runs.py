@@ -21,9 +21,9 @@ import instructgpt
 import lora
 import r1
 from experiments import r1_reflection
-from plumbing import files, pretrained
+from plumbing import data, files, pretrained
 from plumbing.data import sources
-from plumbing.models.tokenizer import Tokenizer
+from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
 from plumbing.models.weights import read_weights
 from r1 import Config, train
 
@@ -46,11 +46,18 @@ def test_every_stage_runs_and_the_model_is_final_rls(whole):
     result = summary(whole)
     assert [*result["stages"]] == ["base", *STAGES, "student"]
     assert result["after"] == result["stages"]["final-rl"]
-    assert {"accuracy", "format", "consistency", "length", "general", "cons@8"} == {
-        *result["after"]
-    }
+    figures = {"accuracy", "format", "consistency", "length", "general", "cons@8"}
+    assert {*result["after"]} == figures | {"rewards/accuracy/mean", "rewards/ones/mean"}
     torch.testing.assert_close(weights(whole), weights(whole / "final-rl"), atol=0, rtol=0)
     assert [record["kl"] > 0 for record in metrics(whole / "zero")] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("stage", ["zero", "reasoning-rl", "final-rl"])
+def test_only_the_later_rl_stages_reward_the_language(whole, stage):
+    for sample in sources.read_rows(str(whole / stage / "completions/1.jsonl"), []):
+        rewards = sample["rewards"]
+        unpaid = rewards["consistency"] if stage == "zero" else 0
+        assert sample["reward"] == pytest.approx(sum(rewards.values()) - unpaid)
 
 
 def test_each_stage_starts_where_it_should_and_no_test_prompt_is_trained_on(
@@ -66,7 +73,6 @@ def test_each_stage_starts_where_it_should_and_no_test_prompt_is_trained_on(
             starts[name] = model[0].norm.weight.tolist()
             stage(run, name, model, rows, task)
             ends[name] = model[0].norm.weight.tolist()
-            assert run.summaries[name]["config"]["language_weight"] == (name != "zero")
 
         return spy
 
@@ -94,8 +100,8 @@ def test_a_killed_run_resumes_in_its_stage(settings, whole, tmp_path, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, stage, 3)
         train(config)
-    steps, step = [], r1.optimizer_step
-    monkeypatch.setattr(r1, "optimizer_step", lambda *args: steps.append(1) or step(*args))
+    steps, step = [], common.take_step
+    monkeypatch.setattr(common, "take_step", lambda *args: steps.append(1) or step(*args))
     train(replace(config, resume=True))
     assert len(steps) == 2 + 4 * len(STAGES[STAGES.index(stage) + 1 :])
     assert_same_run(tmp_path, whole)
@@ -122,8 +128,8 @@ def test_rejection_sft_alone_samples_from_a_teacher(settings, whole, tmp_path):
 
 def test_the_docs_example_plugs_in_a_reward_model(settings, tiny_bytes, tmp_path):
     pairs = [{"prompt": f"say {c}", "chosen": "1", "rejected": "0"} for c in "abcd"]
-    data = write_jsonl(tmp_path / "pairs.jsonl", pairs)
-    instructgpt.train(instructgpt.Config(tiny_bytes, "rm", data, output_dir=f"{tmp_path}/rm"))
+    file = write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    instructgpt.train(instructgpt.Config(tiny_bytes, file, stage="rm", output_dir=f"{tmp_path}/rm"))
     (tmp_path / "liked.py").write_text(snippets("r1.md")[0].replace("runs/rm", f"{tmp_path}/rm"))
     changes = {"general_reward": f"{tmp_path}/liked.py:helpful", "output_dir": f"{tmp_path}/run"}
     assert train(Config(**settings | changes, stage="final-rl"))["after"]["general"] != 0
@@ -138,14 +144,15 @@ def test_a_general_reward_sees_only_the_summary():
     assert seen == ["b"] and marks["general"] == 2 and "accuracy" not in marks
 
 
-def test_pass_at_1_and_the_vote_by_hand(monkeypatch):
-    answers = ["4", "5", "4.0", "", "", "", "4", "5", "5", "5", "", "6"]
+@pytest.mark.parametrize(("answer_of", "vote"), [(r1.stated_answer, 1 / 2), (r1.exact_answer, 0)])
+def test_pass_at_1_and_the_vote_by_hand(monkeypatch, answer_of, vote):
+    answers = ["5", "4", "4.0", "", "", "", "4", "5", "5", "5", "", "6"]
     row = {"prompt": "?", "answer": "4", "is_general": False}
-    task = r1.Task(Config(eval_samples=6), r1.accuracy_reward, None, [])
-    samples = [row | s for s in task.grade(row, [f"<answer>{a}</answer>" for a in answers])]
-    monkeypatch.setattr(task, "rollout", lambda *args, **_: samples)
-    figures = task.evaluate(None)
-    assert (figures["accuracy"], figures["cons@6"]) == (3 / 12, 1 / 2)
+    task = r1.Task(Config(eval_samples=6), r1.accuracy_reward, None, [], answer_of=answer_of)
+    samples = task.grade(row, [f"<answer>{a}</answer>" for a in answers], cut_off=[False] * 12)
+    monkeypatch.setattr(task, "rollout", lambda *args, **_: [samples[:6], samples[6:]])
+    figures = task.evaluate(None, common.Run())
+    assert (figures["accuracy"], figures["cons@6"]) == (3 / 12, vote)
 
 
 def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes, monkeypatch):
@@ -161,6 +168,10 @@ def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes,
         "Q<think>",
         "2+2</think><answer>4</answer>",
     ]
+
+
+def read(row):
+    return data.Reasoning(byte_tokenizer(), 1000, needs=None).read_row(row)
 
 
 HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
@@ -181,14 +192,14 @@ HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
     ],
 )
 def test_row_layouts(row, prompt, work, result):
-    row = r1.tidy(row)
+    row = read(row)
     assert row["prompt"] == prompt
     assert row["completion"] == f"<think>{work}</think><answer>{result}</answer>"
 
 
 def test_a_chat_that_ends_with_the_user_is_all_prompt():
     turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
-    row = r1.tidy({"messages": turns, "answer": 4})
+    row = read({"messages": turns, "answer": 4})
     assert (row["prompt"], row["answer"], row["completion"]) == ("System: S\n\nUser: Q", "4", "")
 
 
@@ -206,7 +217,7 @@ def test_a_base_that_earns_nothing_is_told_so_and_keeps_its_outputs(settings, tm
     with pytest.raises(common.UserError, match="72 ill-formed.*--stage cold-start"):
         hopeless = {"model": settings["student"], "max_completion_length": 1, "max_steps": 1}
         train(Config(**settings | hopeless, output_dir=str(tmp_path)))
-    assert "earned no reward, so it learns nothing: try --stage cold" in capsys.readouterr().out
+    assert "No signal" in capsys.readouterr().out
     assert weights(tmp_path / "zero")
 
 
@@ -219,6 +230,8 @@ def test_a_base_that_earns_nothing_is_told_so_and_keeps_its_outputs(settings, tm
         ({"general_reward": "absent.py:f"}, "absent.py:f does not load"),
         ({"max_length": 12}, "all rows skipped: .* over 2 tokens"),
         ({"num_generations": 1}, "must be 2 or more"),
+        ({"stage": "distill", "lora_r": 2}, "give the student as --model"),
+        ({"lora_alpha": 2}, "give --lora-r too"),
     ],
 )
 def test_mistakes_are_named_before_any_stage(settings, tmp_path, changes, message):
@@ -232,6 +245,16 @@ def test_the_toy_pretrains_its_base(tmp_path, monkeypatch):
     train(Config(stage="zero", max_steps=1, batch_size=2, eval_size=1, output_dir=str(tmp_path)))
     first, _, last = metrics(tmp_path / "base")
     assert last["loss"] < first["loss"] and (tmp_path / "zero" / "traces" / "1.jsonl").exists()
+
+
+def test_the_demo_runs_in_memory(monkeypatch):
+    monkeypatch.setitem(r1.TOY_PRETRAINING, "max_steps", 3)
+    monkeypatch.setattr(r1, "verdict", lambda sample: "kept")  # three steps teach it no answer
+    sizes = dict(batch_size=2, eval_size=1, rejection_prompts=2, max_completion_length=4)
+    run = r1.demo(Config(max_steps=1, **sizes))
+    steps = {name: len(stage.history) for name, stage in run.stages.items()}
+    assert steps == {"base": 3, "student": 3} | dict.fromkeys(STAGES, 1)
+    assert {"cons@8", "general"} < run.stages["distill"].after.keys()
 
 
 @pytest.mark.slow
@@ -248,6 +271,6 @@ def test_no_arguments_shows_every_stage(tmp_path, seed):
 
 def test_the_rate_of_reflective_words(tmp_path):
     for step, text in (2, "<think>a b</think>"), (10, "<think>Wait, butter is wrong</think>"):
-        r1.write_rows([{"completion": text}], "completion", tmp_path / "traces" / f"{step}.jsonl")
+        files.write_rows([{"completion": text}], tmp_path / "traces" / f"{step}.jsonl")
     r1_reflection.main(tmp_path)
     assert [*files.read_json(tmp_path / "reflection.json").items()] == [("2", 0), ("10", 500)]
