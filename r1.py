@@ -118,7 +118,10 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "eval_size": (200, 16, 500),
     "eval_samples": (8, 2, 8),
 }
-ADAPTER_DEFAULTS = {"learning_rate": (1e-3, 1e-4, 3e-5)}  # with --lora-r
+ADAPTER_DEFAULTS = {  # with --lora-r, since an adapter needs larger steps
+    "sft_learning_rate": (2e-3, 3e-4, 1e-4),  # a student, which has no adapter, gets this too
+    "learning_rate": (1e-3, 1e-4, 3e-5),
+}
 
 # ---- Sec. 2.2.1: GRPO --------------------------------------------------------------------------
 

@@ -94,8 +94,11 @@ def trl_trainer(method: str, model: str, rows: list[Row], sampled: list[Row], fo
         config = trl.DPOConfig(beta=0.1, **flags, **in_order)
         return trl.DPOTrainer(model, args=config, train_dataset=data)
 
-    def accuracy(completions: list[list[Row]], answer: list[str], **_: Any) -> list[float]:
-        return accuracy_reward([reply["content"] for [reply] in completions], answer)
+    stop_ids = pretrained.load_tokenizer(model).stop_ids
+
+    def accuracy(completions: list, completion_ids: list[Ids], answer: list, **_: Any) -> list:
+        cut_off = [ids[-1] not in stop_ids for ids in completion_ids]
+        return accuracy_reward([reply["content"] for [reply] in completions], answer, cut_off)
 
     flags |= dict(per_device_train_batch_size=BATCH * GROUP, num_generations=GROUP)
     flags |= dict(beta=0.04, loss_type="grpo", use_bias_correction_kl=False, shuffle_dataset=False)

@@ -87,7 +87,7 @@ EXERCISES = {
     "scaling": {
         "embeddings in N": Exercise({"(model.layers, model.norm)": "[model]"}),
         "one learning rate": Exercise({"learning_rate / width": "learning_rate / 40"}),
-        "a long warm-up": Exercise({"step / warmup": "step / 500"}),
+        "a long warm-up": Exercise({"warm_up(step, warmup)": "warm_up(step, 500)"}),
     },
 }
 

@@ -16,13 +16,10 @@ import tyro
 
 import grpo
 from common import Row
-from experiments.grpo_pass_at_k import majority_and_pass
+from experiments.grpo_pass_at_k import majority_and_pass, sample_held_out
 from experiments.pieces import gain, interval, remembered, trained
 from experiments.plot_runs import keep, panels, plot_means, read_log
-from plumbing import pretrained
 from plumbing.answers import final_answer, gold_value, value_of
-from plumbing.data import split
-from plumbing.models import devices
 from plumbing.runs.resuming import as_json
 
 KS = [1, 2, 4, 8]
@@ -44,24 +41,24 @@ class Settings:
     output: Path = Path("docs/results/grpo_mawps")
 
 
-def write_replies(name: str, config: grpo.Config, short: int, greedy: bool) -> list[Row]:
+def write_replies(config: grpo.Config, short: int, greedy: bool) -> list[Row]:
     """The replies to each test question in turn, whole and as cut off after `short` tokens."""
-    model, tokenizer = pretrained.load(name)
-    devices.place(model, devices.pick_device("auto"), config)
-    _, questions = split.read_problems(config, tokenizer)
-    samples, _ = grpo.Environment(tokenizer, config).rollout(model, questions, [0], greedy)
-
-    per_question = len(samples) // len(questions)
+    groups, tokenizer = sample_held_out(config, greedy)
     return [
         {
-            "answer": questions[i // per_question]["answer"],
-            "text": tokenizer.decode(sample.completion),
+            "answer": sample.problem["answer"],
+            "text": sample.text,
             "cut": tokenizer.decode(sample.completion[:short]),
             "tokens": len(sample.completion),
             "ended": sample.completion[-1] in tokenizer.stop_ids,
+            "ended in time": sample.completion[:short][-1] in tokenizer.stop_ids,
         }
-        for i, sample in enumerate(samples)
+        for sample in grpo.flat(groups)
     ]
+
+
+def answer_in(text: str, has_ended: bool) -> object:
+    return value_of(final_answer(text, cut_off=not has_ended))
 
 
 def marks(greedy: list[Row], sampled: list[Row]) -> dict[str, list[float]]:
@@ -72,13 +69,13 @@ def marks(greedy: list[Row], sampled: list[Row]) -> dict[str, list[float]]:
         gold = gold_value(reply["answer"])
         numbers = [value_of(number) for number in re.findall(r"\d+(?:\.\d+)?", reply["text"])]
         row: Row = {
-            "right in the training length": value_of(final_answer(reply["cut"])) == gold,
-            "right in ample length": value_of(final_answer(reply["text"])) == gold,
+            "right in the training length": answer_in(reply["cut"], reply["ended in time"]) == gold,
+            "right in ample length": answer_in(reply["text"], reply["ended"]) == gold,
             "right number anywhere": gold in numbers,  # as if it had stopped at the best place
             "ended in ample length": reply["ended"],
             "tokens": reply["tokens"],
         }
-        answers = [value_of(final_answer(sample["text"])) for sample in group]
+        answers = [answer_in(sample["text"], sample["ended"]) for sample in group]
         for k in KS:
             row[f"Maj@{k}"], row[f"Pass@{k}"] = majority_and_pass(answers, gold, k)
         by_question.append(row)
@@ -113,7 +110,7 @@ def main(settings: Settings) -> None:
         test = replace(test, model=model)
         replies = []
         for kind in "greedy", "sampled":
-            work = partial(write_replies, model, test, settings.training_length, kind == "greedy")
+            work = partial(write_replies, test, settings.training_length, kind == "greedy")
             replies.append(remembered(settings.runs / f"{when}-{kind}.json", as_json(test), work))
         scores[when] = marks(*replies)
 

@@ -7,18 +7,19 @@ It takes any finished runs of grpo.py whose rows have answers, and shades the sp
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import tyro
 
 import common
 import grpo
 from experiments.plot_runs import band, panels
-from plumbing import files, pretrained
+from plumbing import Job, data, files
 from plumbing.answers import final_answer, gold_value, value_of
-from plumbing.data import split
-from plumbing.models import devices
 
 
 def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tuple[float, float]:
@@ -28,19 +29,39 @@ def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tu
     return fmean(bool(v) and v[0][0] == gold for v in votes), fmean(gold in d for d in draws)
 
 
+def sample_held_out(config: grpo.Config, greedy: bool = False) -> tuple[list[grpo.Group], Any]:
+    """What `config.model` writes for the questions that a run would test on, and its tokenizer."""
+    with TemporaryDirectory() as folder:
+        config = replace(config, output_dir=folder, resume=False, report_to=None)
+        with Job("grpo", config) as job:
+            model, tokenizer = job.load(str(config.model))
+            config = job.run.configure(config, grpo.DEFAULTS, model)
+            _, held_out = job.read(
+                data.Problems,
+                tokenizer,
+                needs="answer",
+                columns={"answer": config.answer_column},
+                system=config.system_prompt,
+                room=config.max_completion_length,
+            )
+            task = grpo.Task(tokenizer, grpo.accuracy_reward, config)
+            return task.rollout(job.run.place(model), held_out, step=0, greedy=greedy), tokenizer
+
+
 def measure(run: Path, stage: str, ks: list[int], rows: int, temperature: float) -> common.Row:
     config = grpo.Config(**files.read_json(run / "settings.json"))
+    common.require(config.eval_size or config.eval_data, f"{run} held no rows out")
+    common.require(not config.adapter, f"{run} began from an adapter: merge it, and run from that")
     config.num_generations, config.temperature, config.eval_size = ks[-1], temperature, rows
-    start = config.model or str(run / "base")
-    model, tokenizer = pretrained.load(start if stage == "before" else str(run / "model"))
+    config.model = (config.model or str(run / "base")) if stage == "before" else str(run / "model")
     config.data = config.data or str(run / "toy.jsonl")
-    _, held_out = split.read_problems(config, tokenizer)
-    model.to(devices.pick_device("auto"))
-    samples, _ = grpo.Environment(tokenizer, config).rollout(model, held_out, key=[0])
-    answers = [value_of(final_answer(tokenizer.decode(s.completion))) for s in samples]
-    groups = [answers[i : i + ks[-1]] for i in range(0, len(answers), ks[-1])]
-    pairs = list(zip(groups, [gold_value(row["answer"]) for row in held_out], strict=True))
-    scores = [[majority_and_pass(group, gold, k) for group, gold in pairs] for k in ks]
+    groups, tokenizer = sample_held_out(config)
+
+    pairs = []
+    for group in groups:
+        finals = [final_answer(s.text, s.completion[-1] not in tokenizer.stop_ids) for s in group]
+        pairs.append((list(map(value_of, finals)), gold_value(group[0].problem["answer"])))
+    scores = [[majority_and_pass(answers, gold, k) for answers, gold in pairs] for k in ks]
     return {
         "Maj@K": [fmean(majority for majority, _ in at_k) for at_k in scores],
         "Pass@K": [fmean(passed for _, passed in at_k) for at_k in scores],

@@ -22,7 +22,7 @@ import r1
 from common import Row
 from experiments.pieces import trained
 from plumbing import files, pretrained
-from plumbing.models.tokenizer import Tokenizer, with_words
+from plumbing.models.tokenizer import Tokenizer, from_toy
 
 ROOMS = [str(number) for number in range(10, 60)]
 DOORS = ascii_lowercase
@@ -76,8 +76,6 @@ class Task:
         rows["general"] = [r1.sloppy_echo(rng) for _ in range(SIZES["train"] // 10)]
 
         text = [r1.sloppy_echo(rng) for _ in range(SIZES["pretrain"] // 20)]
-        for row in text:  # in the form that r1.py gives to a reply with no reasoning
-            row["completion"] = reply("", row["completion"])
         for row in rows.pop("pretrain"):
             written = row["steps"] if rng.random() < 0.5 else reply("\n", row["answer"])
             text.append({"prompt": row["prompt"], "completion": written})
@@ -105,7 +103,8 @@ class Task:
 
 
 def write_model(folder: Path, width: int, seed: int) -> None:
-    plain = with_words(["<think>", "</think>", "<answer>", "</answer>", "echo", *ROOMS])
+    words = ["<think>", "</think>", "<answer>", "</answer>", "echo", *ROOMS]
+    plain = from_toy(common.Tokenizer(words=words))
     tokenizer = Tokenizer(plain.spec, plain.settings | {"chat_template": TEMPLATE})
     shape = common.ModelConfig(
         tokenizer.vocab_size,

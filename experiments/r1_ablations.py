@@ -24,7 +24,7 @@ from plumbing import files
 def run_alone(run: Path, start: str, stage: r1.Stage, **flags: Any) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         model, data = f"{run}/{start}/model", f"{run}/sums.jsonl"
-        return r1.train(r1.Config(model, stage, data, output_dir=folder, **flags))
+        return r1.train(r1.Config(model, data, stage=stage, output_dir=folder, **flags))
 
 
 def main(

@@ -69,10 +69,13 @@ def test_a_stopped_piece_resumes_and_a_finished_one_is_kept(tiny, sums, tmp_path
 
 def test_word_problems_are_marked_by_hand():
     greedy = {"answer": "7", "text": "It is 7. Or is it 9", "cut": "It is 7", "tokens": 9}
-    sampled = [{"text": text} for text in ["3", "7", "3", "3", "7", "7", "7", "7"]]
-    marks = grpo_mawps.marks([greedy | {"ended": False}], sampled)
-    assert marks["right in the training length"] == marks["right number anywhere"] == [1]
-    assert marks["right in ample length"] == [0]
+    greedy |= {"ended": True, "ended in time": False}
+    sampled = [{"text": text, "ended": True} for text in "37337777"]
+    marks = grpo_mawps.marks([greedy], sampled)
+    assert marks["right number anywhere"] == [1]
+    assert marks["right in the training length"] == marks["right in ample length"] == [0]
+    boxed = grpo_mawps.marks([greedy | {"cut": r"It is \boxed{7}"}], sampled)
+    assert boxed["right in the training length"] == [1]
     assert [marks[f"Maj@{k}"] for k in (1, 4, 8)] == [[5 / 8], [0.5], [1]]
     assert [marks[f"Pass@{k}"] for k in (1, 2, 4)] == [[5 / 8], [0.75], [1]]
 
