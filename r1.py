@@ -256,6 +256,7 @@ def is_unfinished(text: str, cut_off: bool) -> bool:
 
 
 def exact_answer(text: str, cut_off: bool) -> str:
+    """The summary as it is written. The last section has a rule that reads values instead."""
     return "" if is_unfinished(text, cut_off) else split_reply(text)[1]
 
 
@@ -401,7 +402,8 @@ class Task:
             marks["accuracy"] = call(self.rule, texts) if self.rule else earned
             marks["bonus"] = [a - b for a, b in zip(earned, marks["accuracy"], strict=True)]
 
-        [own] = only(["prompt", "answer", "is_general"], [row])  # no other may pass for a reward
+        # Leave the row's other columns behind, or one of them might pass for a reward.
+        own = {key: row.get(key) for key in ["prompt", "answer", "is_general"]}
         columns = {"completion": texts} | more | marks
         return [own | {key: columns[key][i] for key in columns} for i in range(len(texts))]
 

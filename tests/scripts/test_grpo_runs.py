@@ -164,7 +164,7 @@ def test_copied_files_and_plain_python_are_enough_in_any_locale(settings, tmp_pa
 
 
 @pytest.mark.parametrize("mode", [{}, {"process": True}, ITERATIVE], ids=str)
-def test_the_demo_in_memory_is_the_demo_with_files(tmp_path, monkeypatch, mode):
+def test_the_demo_in_memory_starts_as_the_demo_with_files_does(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(grpo, "TOY_STEPS", 20)
     short = mode | dict(max_steps=1, eval_size=4, batch_size=2, max_completion_length=8)
     run = grpo.demo(grpo.Config(**short))
