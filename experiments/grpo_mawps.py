@@ -86,7 +86,7 @@ def main(settings: Settings) -> None:
     config = grpo.Config(
         settings.model,
         settings.data,
-        settings.eval_data,
+        eval_data=settings.eval_data,
         max_steps=settings.steps,
         batch_size=settings.batch_size,
         micro_batch_size=8,

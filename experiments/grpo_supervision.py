@@ -50,7 +50,7 @@ def main(
         config = grpo.Config(
             task.model("base", 0),
             task.file("train"),
-            task.file("validation"),
+            eval_data=task.file("validation"),
             max_steps=max_steps,
             max_completion_length=maze.MAX_REPLY,
             **flags,

@@ -89,6 +89,6 @@ def test_a_broken_loss_is_caught(name, tmp_path):
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
     if name in MUTATIONS:
         (copy / f"{script}.py").write_text(mutated(name), "utf-8")
-    command = [sys.executable, "-m", "pytest", "-qx", f"tests/{TESTS[script]}"]
+    command = [sys.executable, "-m", "pytest", "-qx", f"tests/scripts/{TESTS[script]}"]
     done = subprocess.run(command, cwd=copy, capture_output=True, encoding="utf-8")
     assert done.returncode == (name in MUTATIONS), done.stdout
