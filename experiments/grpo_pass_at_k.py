@@ -32,7 +32,8 @@ def majority_and_pass(answers: Sequence[Hashable], gold: Hashable, k: int) -> tu
 def sample_held_out(config: grpo.Config, greedy: bool = False) -> tuple[list[grpo.Group], Any]:
     """What `config.model` writes for the questions that a run would test on, and its tokenizer."""
     with TemporaryDirectory() as folder:
-        config = replace(config, output_dir=folder, resume=False, report_to=None)
+        unrecorded: common.Row = {"output_dir": folder, "resume": False, "report_to": None}
+        config = replace(config, **unrecorded)
         with Job("grpo", config) as job:
             model, tokenizer = job.load(str(config.model))
             config = job.run.configure(config, grpo.DEFAULTS, model)
