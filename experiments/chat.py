@@ -15,7 +15,6 @@ import common
 from common import Row
 from plumbing import pretrained
 from plumbing.messages import require, say
-from plumbing.models import devices
 
 
 def main(
@@ -42,7 +41,7 @@ def main(
     require(temperature >= 0, "--temperature must not be negative")
     require(max_completion_length > 0, "--max-completion-length must be at least 1")
     model, tokenizer = pretrained.load(folder)
-    model.to(devices.pick_device(device))
+    model.to(common.join_ranks(device))
     print("Type a prompt. An empty line starts afresh, and Ctrl-D ends.", file=sys.stderr)
     turns: list[Row] = []
     for number, line in enumerate(sys.stdin):

@@ -20,17 +20,8 @@ from common import UserError
 from plumbing.files import read_json
 from plumbing.flags import flag, kinds_of
 from plumbing.messages import blame, require
-from plumbing.runs import folders, resuming
+from plumbing.runs import folders, memory, resuming
 from plumbing.runs.stopping import Stopped
-
-# Each library has its own exception type for these failures, so we match the error's text.
-_ADVICE = {
-    "(out of|allocate) memory|MemoryError": (
-        "If the run is out of memory: see --micro-batch-size, --max-length and "
-        "--gradient-checkpointing"
-    ),
-    "No space|unexpected pos": "If the disk is full: free some space, and then use --resume",
-}
 
 
 def launch(train: Callable[[Any], object], config_type: Any) -> None:
@@ -44,7 +35,7 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     except Exception as error:
         is_expected = isinstance(error, UserError | OSError | FloatingPointError)
         cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
-        advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, cause)]
+        advice = _advice(cause, config_type)
         if not is_expected and not advice:
             _tell_torchrun(traceback.format_exc())
             raise
@@ -53,6 +44,15 @@ def launch(train: Callable[[Any], object], config_type: Any) -> None:
     if dist.is_initialized():  # only after success: after a failure, the barrier could deadlock
         dist.barrier()  # gloo can abort a rank that exits straight after sending a tensor
         dist.destroy_process_group()
+
+
+def _advice(cause: str, config_type: Any) -> list[str]:
+    """Each library has its own exception type for these failures, so we match the error's text."""
+    if re.search("(out of|allocate) memory|MemoryError", cause):
+        return [memory.advice(config_type)]
+    if re.search("No space|unexpected pos", cause):
+        return ["If the disk is full: free some space, and then use --resume"]
+    return []
 
 
 def _parse(config_type: Any) -> Any:

@@ -1,8 +1,9 @@
 """What a run tells its user: mistakes, progress and tables. Only the first rank prints."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -10,7 +11,7 @@ from tqdm import tqdm
 import common
 from common import Row, UserError, require
 
-__all__ = ["blame", "progress", "require", "say", "say_samples", "say_table"]
+__all__ = ["blame", "forgiving_output", "progress", "require", "say", "say_samples", "say_table"]
 
 
 @contextmanager
@@ -27,6 +28,39 @@ def blame(what: object) -> Iterator[None]:
             cause = f"{type(error).__name__}: {error}"
         one_line = " ".join(cause.split())
         raise UserError(f"{what}: {one_line[:400]}") from error
+
+
+@contextmanager
+def forgiving_output() -> Iterator[None]:
+    """Inside, anyone may print to a closed terminal or a dead pipe. The text is just lost."""
+    output: Any = _Forgiving(sys.stdout)
+    errors: Any = _Forgiving(sys.stderr)
+    try:
+        with redirect_stdout(output), redirect_stderr(errors):
+            yield
+    finally:
+        for stream in sys.stdout, sys.stderr:
+            try:
+                stream.flush()
+            except OSError:  # Python would try again as it exits, and then report a failure
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Forgiving:
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 def say(text: str) -> None:

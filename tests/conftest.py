@@ -14,6 +14,17 @@ from plumbing.models.tokenizer import byte_tokenizer, from_toy
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL's trainers report their use
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only tests marked gpu see CUDA. This covers a test's fixtures and subprocesses too."""
+    with pytest.MonkeyPatch.context() as patched:
+        if not item.get_closest_marker("gpu"):
+            torch.cuda.is_available()  # CUDA reads the variable once: let that be before it changes
+            patched.setenv("CUDA_VISIBLE_DEVICES", "-1")
+            patched.setattr(torch.cuda, "is_available", lambda: False)
+        return (yield)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random model over a few characters, so that it stops, breaks lines and is often right."""

@@ -72,11 +72,15 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def saved_steps(folder):
+    return len(torch.load(folder / "checkpoint/state.pt")["history"])
+
+
 def wait_until(condition, seconds=200):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(0.005)
 
 
 def launch_words(script, words):
@@ -118,8 +122,8 @@ def forked(script, settings, ranks, target=launch_here):
             worker.join()
 
 
-def exit_codes(workers):
-    wait_until(lambda: not any(worker.is_alive() for worker in workers))
+def exit_codes(workers, seconds=200):
+    wait_until(lambda: not any(worker.is_alive() for worker in workers), seconds)
     return [worker.exitcode for worker in workers]
 
 

@@ -1,14 +1,11 @@
-"""Talking to a trained model, and following a run's log."""
+"""Talking to a trained model."""
 
 import io
 
-import pytest
 import transformers
-from helpers import write_jsonl
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
-from experiments import chat, follow
+from experiments import chat
 
 
 def test_chat_answers_as_transformers_does(tiny, monkeypatch, capsys):
@@ -32,23 +29,3 @@ def test_a_dialogue_is_remembered_until_an_empty_line_or_a_full_context(tiny_byt
     chat.main(tiny_bytes, dialogue=True, device="cpu")
     assert heard[1] == "User: a\n\nAssistant: ok\n\nUser: b\n\nAssistant:"
     assert heard[2:] == ["User: c\n\nAssistant:", "User: d\n\nAssistant:"]
-
-
-def test_tensorboard_reads_what_was_logged(tmp_path):
-    log = [{"step": 1, "loss": 2.5}, {"step": 2, "loss": 1.5}]
-    write_jsonl(tmp_path / "metrics.jsonl", [*log, {"step": 1, "stage": "ppo", "loss": 0.25}])
-    follow.main(tmp_path, once=True)
-    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    curves = {k: [(e.step, e.value) for e in board.Scalars(k)] for k in board.Tags()["scalars"]}
-    assert curves == {"loss": [(1, 2.5), (2, 1.5)], "ppo/loss": [(1, 0.25)]}
-    with pytest.raises(common.UserError, match="holds no metrics.jsonl"):
-        follow.main(tmp_path / "absent")
-
-
-def test_following_waits_for_whole_lines_and_survives_a_resume(tmp_path, monkeypatch):
-    log = tmp_path / "metrics.jsonl"
-    log.write_text('{"step": 1}\n{"step": 2}\n{"st')
-    later = iter(['{"step": 1}\n', '{"step": 1}\n{"step": 2}\n{"step": 3}\n'])
-    monkeypatch.setattr(follow.time, "sleep", lambda _: log.write_text(next(later)))
-    records = follow.records(log, once=False)
-    assert [next(records)["step"] for _ in range(3)] == [1, 2, 3]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,8 @@ def as_rank(rank: int, config: Any, port: int, main: Callable[[Any], Row], count
         # Leave the terminal's process group. Otherwise Ctrl-C would arrive both directly and from
         # the parent, and a second one means "stop without saving".
         os.setsid()
+        # Talk over the loopback interface. gloo would look up the host's name, which may fail.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count)

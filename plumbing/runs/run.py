@@ -6,11 +6,12 @@ The script owns the loop. A Run only keeps what the script names, and never trai
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from torch import nn
 from torch.optim import Optimizer
@@ -20,10 +21,10 @@ import common
 from common import Config, Model, Row, RunFlags, UserError, require
 from plumbing import files
 from plumbing.data.sources import read_rows
-from plumbing.messages import progress, say, say_samples
+from plumbing.messages import forgiving_output, progress, say, say_samples
 from plumbing.models import adapters, devices, sharding
 from plumbing.rewards.completions import Completions
-from plumbing.runs import checkpoints, folders, results, resuming
+from plumbing.runs import boards, checkpoints, folders, memory, results, resuming
 from plumbing.runs.ranks import on_first_rank
 from plumbing.runs.stopping import Signals, Stopped
 
@@ -47,6 +48,7 @@ class Run(common.Run):
         self._finished = False  # it is a stage that had ended, and that later ones build on
         self._identity: Row = {}  # the flags and inputs that a resume must match
         self._checkpoint: Row = {}  # the one to resume from, until `track` restores it
+        self._has_placed = False
         self._parts: Row = {}  # what checkpoints hold
         self._rebuilt: set[str] = set()  # except for these, which a resume builds again
         self._step: Row = {}  # the record of the step that is under way
@@ -62,17 +64,20 @@ class Run(common.Run):
         self._signals: Signals = outer._signals if outer else Signals()
         with ExitStack() as cleanup:
             if not outer:
+                cleanup.enter_context(forgiving_output())
                 cleanup.enter_context(self._signals.handled())
             with self._signals.held():
                 self.path, self.record, self._resume = on_first_rank(self._claim, cleanup)
-                if self._signals.on_any_rank():
-                    raise Stopped(self.path)
+                # While a resume is checked against its checkpoint, it writes nothing.
+                self._may_be_refused = on_first_rank(folders.has_checkpoint, self.path)
+                self._stop_if_asked()
             cleanup.callback(_open_run.reset, _open_run.set(self))
             cleanup.enter_context(register_optimizer_step_pre_hook(self._before_update))
             self._cleanup = cleanup.pop_all()  # nothing failed, so leave the cleanup to __exit__
         return self
 
     def _claim(self, cleanup: ExitStack) -> tuple[Path, Row, bool]:
+        boards.require_installed(self.given.report_to)
         path, record, resume = folders.claim(self.script, self.given, cleanup)
         if not resume:  # from here on --resume works, even if the run is stopped while it loads
             record["released_split"] = bool(self._outer and self._outer.record["released_split"])
@@ -86,10 +91,10 @@ class Run(common.Run):
             if error is None:
                 return
             self._signals.are_held = False
-            with self._signals.held():
+            with self._signals.held(), suppress(KeyboardInterrupt):  # as from a second Ctrl-C
                 self._save_after(error)
-                for model in self._models():  # the caller may train these again
-                    model.zero_grad()
+            for model in self._models():  # the caller may train these again
+                model.zero_grad()
 
         # A rank that is waiting for another fails when a signal ends that one.
         lost_a_rank = isinstance(error, RuntimeError) and common.world_size() > 1
@@ -100,16 +105,15 @@ class Run(common.Run):
 
     def _save_after(self, error: BaseException) -> None:
         """Save the finished steps, unless the step that failed has already changed the weights."""
-        may_be_ruined = isinstance(error, FloatingPointError)
-        is_unknown = self._step and "per_rank" in self._parts  # we cannot tell if it has changed
-        if self._is_updating or may_be_ruined or is_unknown:
+        may_be_ruined = self._is_updating or isinstance(error, FloatingPointError)
+        if may_be_ruined or self._signals.hold_was_broken:
             return
 
         alone = not checkpoints.needs_all_ranks(self._parts)
         if alone:
             can_save = common.rank() == 0
-        else:  # all ranks raise a UserError together, but another error may be this rank's alone
-            can_save = isinstance(error, UserError) or common.world_size() == 1
+        else:  # all ranks raise these two together, but another error may be this rank's alone
+            can_save = isinstance(error, UserError | Stopped) or common.world_size() == 1
         if can_save and len(self.history) > self._saved_step:
             try:
                 self._save(alone)
@@ -121,7 +125,8 @@ class Run(common.Run):
     def update_record(self, **entries: Any) -> None:
         """Add to run.json."""
         self.record |= entries
-        on_first_rank(folders.write_record, self.path, self.record)
+        if not self._may_be_refused:
+            on_first_rank(folders.write_record, self.path, self.record)
 
     def reserve(self, *names: str) -> list[Path]:
         """Take more names in the folder, or refuse to overwrite what someone else put there."""
@@ -149,14 +154,26 @@ class Run(common.Run):
         self._recorded = recorded
         self._identity = {"config": resuming.as_json(recorded), "checksums": checksums}
         self._identity |= {"changes": [], "model_was_given": self.model_was_given}
-        if on_first_rank(folders.has_checkpoint, self.path):
+        if self._may_be_refused:
             self._read_checkpoint()
-        elif self._resume:
-            say(f"Resuming {self.path} from the start, since no step was saved")
+        else:
+            if self._resume:
+                say(f"Resuming {self.path} from the start, since no step was saved")
+            self._write_flags()
 
-        if not self._finished:
-            self.update_record(places=resuming.places(recorded, self.path))
-            on_first_rank(files.write_json, self.path / "settings.json", self._identity["config"])
+    def _accept(self) -> None:
+        """A resume has passed its checks, and may now change the folder."""
+        if self._may_be_refused:
+            self._may_be_refused = False
+            self._write_flags()
+
+    def _write_flags(self) -> None:
+        self.update_record(places=resuming.places(self._recorded, self.path))
+        on_first_rank(files.write_json, self.path / "settings.json", self._identity["config"])
+        if self._outer:
+            self._outer._accept()
+            if not self._outer.history:  # its checkpoint has only its flags, for a resume to check
+                self._outer._save()
 
     def _read_checkpoint(self) -> None:
         state = self._checkpoint = checkpoints.read(self.path, self.script, self._extendable)
@@ -180,6 +197,9 @@ class Run(common.Run):
             say(f"Resuming {self.path} after step {self._saved_step}")
 
     def place(self, model: Model, alone: bool = False) -> Model:
+        if not self._has_placed:  # later ones may be only for scoring, such as a reference
+            memory.say_if_too_large(model, self.device, self.config)
+        self._has_placed = True
         return devices.place(model, self.device, self.config, alone)
 
     def track(self, **parts: Any) -> None:
@@ -191,7 +211,7 @@ class Run(common.Run):
         # A resume builds the reference again, as it was built this time, unless it has changed.
         if "reference" in self._parts and not self.model_was_given:
             self._rebuilt = {"reference"}
-            hook = parts["reference"].register_load_state_dict_post_hook(self._on_new_reference)
+            hook = parts["reference"].register_load_state_dict_pre_hook(self._on_new_reference)
             self._cleanup.enter_context(hook)
         if self.history:
             checkpoints.restore(self.path, self._parts, self._checkpoint)
@@ -213,12 +233,16 @@ class Run(common.Run):
         result_step = self.record.get("result_step", 0)
         message = f"the model in {self.path} is from step {result_step}"
         require(max(done, total) >= result_step, f"{message}: ask for at least so many steps")
+        self._accept()
+        report = self._open_board()
         if not done:
             self.before = self._evaluate(evaluate, total)
         elif total <= done:
             say(f"Nothing is left to do: {done} steps have run, and {total} were asked for")
         self._evaluate_if_due(evaluate, total)  # a stop may have cut the last evaluation short
         self._write_log()
+        for record in self.history:
+            report(record)
 
         # Sharded state can be saved only by all the ranks together, so they finish their step.
         is_sharded = checkpoints.needs_all_ranks(self._parts)
@@ -240,22 +264,36 @@ class Run(common.Run):
             self._evaluate_if_due(evaluate, total)
             if common.rank() == 0:
                 results.append_to_log(self.path, self.history[-1])
-            self._save_if_due(is_last=step == total)
+            report(self.history[-1])
+            if step < total:
+                self._save_if_due()
+            else:
+                self._save_last()
+            self._stop_if_asked()
         self._signals.are_held = False
         self._stop_if_asked()
         bar.close()
         self.after = self._evaluate(evaluate, total) if self.history else self.before
+
+    def _open_board(self) -> boards.Report:
+        kind = self.config.report_to
+        if not kind:
+            return lambda record: None
+        self.reserve(kind)
+        self.update_record(id=self.record.get("id") or uuid4().hex)
+        board = boards.opened(kind, self.path, self.record["id"], self._identity["config"])
+        return self._cleanup.enter_context(board)
 
     def log(self, metrics: Row) -> None:
         self._step |= metrics
 
     def _before_update(self, *hook_arguments: Any) -> None:
         """An optimizer is about to step. From here a stop must wait, on all ranks or on none."""
-        if self._step and self._models() and not self._is_updating:
-            were_held = self._signals.are_held
-            self._signals.are_held = True
-            if self._signals.on_any_rank() and not were_held:
-                raise KeyboardInterrupt
+        is_ours = _open_run.get() is self and self._step and self._parts  # the hook is global
+        if is_ours and not self._is_updating:
+            if not self._signals.are_held:
+                self._signals.are_held = True
+                self._stop_if_asked()  # which also fails if a rank has already left
             self._is_updating = True
 
     def end_step(self, record: Row) -> None:
@@ -266,12 +304,7 @@ class Run(common.Run):
 
     def _stop_if_asked(self) -> None:
         if self._signals.on_any_rank():
-            with self._signals.held():
-                if self._saved_step < len(self.history):
-                    self._save()
-                self._write_log()
-            say(f"Saved {self.path} after step {len(self.history)}")
-            raise KeyboardInterrupt
+            raise Stopped(self.path)
 
     def _evaluate(self, evaluate: Callable[[], Row], total: int) -> Row:
         self.completions.begin(len(self.history), total)
@@ -286,17 +319,20 @@ class Run(common.Run):
                 figures = self._evaluate(evaluate, total)
                 record |= {f"eval_{key}": value for key, value in figures.items()}
 
-    def _save_if_due(self, is_last: bool) -> None:
+    def _save_if_due(self) -> None:
         is_late = any(common.gather([time.perf_counter() > self._save_by]))
-        if is_last or is_late or _is_due(len(self.history), self.config.save_steps):
-            try:
-                with self._signals.held():
-                    self._save()
-            except UserError as error:
-                if not is_last:
-                    raise
-                say(f"{error}\nThe model may still fit, so the run goes on to write it")
-        self._stop_if_asked()
+        if is_late or _is_due(len(self.history), self.config.save_steps):
+            with self._signals.held():
+                self._save()
+
+    def _save_last(self, **more: Any) -> None:
+        """The model matters more than this checkpoint, and is smaller. So a failure is no error."""
+        try:
+            with self._signals.held():
+                self._save(**more)
+        except UserError as error:
+            say(f"{error}\nThe last checkpoint was not saved, but the run goes on to its results")
+            self._saved_step = len(self.history)  # or a stop would try again
 
     def _save(self, alone: bool = False, **more: Any) -> None:
         started = time.perf_counter()
@@ -346,6 +382,7 @@ class Run(common.Run):
         summary["seconds"] = time.perf_counter() - self._started
         summary["peak_memory_bytes"] = results.peak_memory_bytes()
 
+        self._accept()
         self._write_log()
         self.update_record(result_step=len(self.history))
         on_first_rank(files.write_json, self.path / "summary.json", summary)
@@ -358,9 +395,9 @@ class Run(common.Run):
     def inner(self, config: Config, name: str) -> Config:
         """`config` for a whole run in the subfolder `name`, which resumes if it has begun."""
         [folder] = self.reserve(name)
-        if not self.history:  # this run's checkpoint then has only its flags, for a resume to check
-            self._save()
         has_begun = on_first_rank((folder / "settings.json").exists)
+        if not has_begun:
+            self._accept()
         return replace(config, output_dir=str(folder), resume=has_begun)
 
     @contextmanager
@@ -381,7 +418,7 @@ class Run(common.Run):
                 unneeded = [key for key, part in self._parts.items() if isinstance(part, Optimizer)]
                 for name in [*unneeded, "reference"]:
                     self._parts.pop(name, None)
-                self._save(summary=self.summary)
+                self._save_last(summary=self.summary)
         self._parts = {}  # so that their memory can be freed
 
     def combine(self, names: list[str], model_from: str) -> None:

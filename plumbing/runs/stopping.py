@@ -25,6 +25,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self.are_held = False  # a first signal is then only recorded, for `on_any_rank` to report
+        self.hold_was_broken = False  # by a second Ctrl-C, which means "do not save"
         self._process = os.getpid()
 
     @contextmanager
@@ -59,13 +60,15 @@ class Signals:
         if os.getpid() != self._process:  # a forked worker, such as a reward function's, just ends
             os._exit(128 + number)
         earlier = self.received
-        self.received = number
+        self.received = earlier or number
+        if earlier is None:
+            if common.rank() == 0:
+                with suppress(OSError):  # not with print(), which this handler may have interrupted
+                    os.write(2, b"\nStopping. Press Ctrl-C again to stop without saving.\n")
+            if not self.are_held:
+                raise KeyboardInterrupt
         # A scheduler's SIGTERM or a hang-up may come twice, directly and through torchrun. But
-        # SIGTERM after SIGINT is how torchrun passes on a second Ctrl-C, which stops at once.
-        if earlier is not None and signal.SIGINT not in (earlier, number):
-            return
-        if earlier is not None or not self.are_held:
+        # SIGTERM after SIGINT is how torchrun passes on a second Ctrl-C.
+        elif number == signal.SIGINT or (earlier, number) == (signal.SIGINT, signal.SIGTERM):
+            self.hold_was_broken = self.are_held
             raise KeyboardInterrupt
-        if common.rank() == 0:
-            with suppress(OSError):  # not with print(), which this handler may have interrupted
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop unsaved.\n")

@@ -5,7 +5,7 @@ import importlib
 import json
 import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,11 @@ from helpers import ROOT, metrics, summary
 from launching import SCRIPTS, launch_here, launch_words, resuming, short_run
 
 import common
-import dpo
 import grpo
 import lora
 from common import UserError
-from plumbing import flags
 from plumbing.command_line import launch
+from plumbing.models import devices
 
 
 def squeezed(text):
@@ -109,16 +108,19 @@ def test_defaults_go_by_the_models_size_and_the_device(width, device, expected):
     with torch.device("meta"):
         model = common.Transformer(common.ModelConfig(9, width, width, 1, 2, 0, 0, 100))
     table = {"max_steps": (1, 2, 3), "batch_size": (1, 2, 3)}
-    config = flags.fill_defaults(grpo.Config(batch_size=7), table, model, torch.device(device))
+    config = grpo.Config(batch_size=7, dtype="float32")
+    config = devices.fill_defaults(config, table, model, torch.device(device))
     assert (config.max_steps, config.batch_size, config.max_length) == (expected, 7, 100)
 
 
 @pytest.mark.parametrize(
-    ("max_steps", "epochs", "steps"), [(None, None, 4), (None, 2.5, 9), (3, 2.5, 3), (0, None, 0)]
+    ("max_steps", "epochs", "steps"), [(None, 1, 4), (None, 2.6, 9), (3, 2.6, 3), (0, None, 0)]
 )
-def test_epochs_are_rounded_up_to_whole_steps(max_steps, epochs, steps):
-    config = dpo.Config(batch_size=3, max_steps=max_steps, num_train_epochs=epochs)
-    assert flags.count_steps(config, rows=10).max_steps == steps
+@pytest.mark.parametrize("script", ["lora", "dpo"])
+def test_epochs_are_rounded_up_to_whole_steps(script, max_steps, epochs, steps, request):
+    settings = short_run(script, request) | {"eval_size": 0}  # 16 rows, 5 per step
+    launch_here(script, settings | {"max_steps": max_steps, "num_train_epochs": epochs})
+    assert len(metrics(settings["output_dir"])) == steps
 
 
 def test_a_resume_can_ask_for_more_epochs(request):
@@ -147,6 +149,62 @@ def test_repeated_rewards_add_up(words, monkeypatch):
     monkeypatch.setattr("sys.argv", ["grpo.py", *words.split()])
     launch(parsed.append, grpo.Config)
     assert parsed == [replace(grpo.Config(seed=3), reward=("a:f", "b:g"), reward_weights=(1, -2))]
+
+
+def parsed(config_type, words, monkeypatch):
+    configs = []
+    monkeypatch.setattr("sys.argv", ["script.py", *words.split()])
+    launch(configs.append, config_type)
+    return configs[0]
+
+
+@pytest.mark.parametrize("config_type", [lora.Config, grpo.Config])
+def test_any_repeated_list_adds_up(config_type, monkeypatch):
+    words = "--target-modules q_proj --seed 1 --target-modules v_proj o_proj"
+    config = parsed(config_type, words, monkeypatch)
+    assert config.target_modules == ("q_proj", "v_proj", "o_proj")
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("--data a --data b", "--data"),
+        ("--max-steps=1 --max_steps 2", "--max-steps"),
+        ("--fsdp --no-fsdp", "--fsdp"),
+    ],
+)
+def test_any_other_repeated_flag_is_refused(words, name, monkeypatch):
+    with pytest.raises(SystemExit, match=f"{name} is given twice"):
+        parsed(grpo.Config, words, monkeypatch)
+
+
+@dataclass(kw_only=True)
+class Extended(grpo.Config):
+    """A reader's own flags, whose names look like some of ours."""
+
+    bonus_steps: int = 0
+    bonus_batch_size: int = 0
+    bonus_reward: str = "a"
+    bonus_learning_rate: float = 0.0
+
+
+def test_a_readers_new_flags_may_be_0_and_may_not_change_on_resume(request):
+    config = Extended(**short_run("grpo", request) | {"max_steps": 1})
+    grpo.train(config)
+    for key, value in ("bonus_reward", "b"), ("bonus_learning_rate", 0.1), ("bonus_steps", 1):
+        with pytest.raises(UserError, match=f"began with --{key.replace('_', '-')} "):
+            grpo.train(replace(config, resume=True, **{key: value}))
+
+
+def test_a_copied_scripts_demo_spares_the_users_file(tmp_path, monkeypatch):
+    source = (ROOT / "grpo.py").read_text("utf-8")
+    assert 'Job("grpo"' in source
+    (tmp_path / "rloo.py").write_text(source.replace('Job("grpo"', 'Job("rloo"'), "utf-8")
+    (tmp_path / "toy.jsonl").write_text("mine")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit, match="would overwrite .*toy.jsonl"):
+        launch_here("rloo", {"output_dir": tmp_path})
+    assert (tmp_path / "toy.jsonl").read_text() == "mine"
 
 
 def length(completions, **_):

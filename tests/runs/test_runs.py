@@ -1,17 +1,19 @@
 """The output folder: what a run refuses, what a resume accepts, and what is kept on disk."""
 
+import errno
 import importlib
 import json
 import os
 import re
 import shutil
 import signal
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, metrics, summary, weights
+from helpers import assert_same_run, interrupt, metrics, summary, weights
 from launching import (
     SCRIPTS,
     contents,
@@ -26,12 +28,13 @@ from launching import (
 )
 from safetensors.torch import save_file
 
+import common
 import dpo
 import grpo
 import lora
 from common import UserError
 from plumbing import pretrained
-from plumbing.runs import run
+from plumbing.models import devices
 
 
 @pytest.fixture
@@ -82,12 +85,8 @@ def test_an_older_checkpoint_does_not_replace_a_later_model(script, settings, fo
     launch_here(script, settings | {"max_steps": 2})
     older = (folder / "checkpoint/state.pt").read_bytes()
     launch_here(script, resuming(folder, max_steps=4))
-    later = contents(folder / "model")
     (folder / "checkpoint/state.pt").write_bytes(older)
-    with pytest.raises(SystemExit, match="is from step 4"):
-        launch_here(script, resuming(folder, max_steps=3))
-    assert contents(folder / "model") == later
-    assert len(metrics(folder)) == 4
+    assert_refused(script, resuming(folder, max_steps=3), "is from step 4")
 
 
 @only("lora")
@@ -99,11 +98,17 @@ def test_a_run_that_only_evaluated_can_go_on_to_train(script, settings, folder, 
 
 
 @pytest.mark.parametrize(
-    ("script", "file"), [("dpo", "state.pt"), ("zero", "step-6/rank-0.pt"), ("zero", "state.pt")]
+    ("script", "file"),
+    [
+        ("dpo", "checkpoint/state.pt"),
+        ("zero", "checkpoint/step-6/rank-0.pt"),
+        ("zero", "checkpoint/state.pt"),
+        ("instructgpt", "ppo/checkpoint/state.pt"),
+    ],
 )
 def test_a_damaged_checkpoint_is_refused(script, file, settings, folder):
     launch_here(script, settings)
-    file = folder / "checkpoint" / file
+    file = folder / file
     whole = file.read_bytes()
     start = len(whole) // 3
     holed = whole[:start] + bytes(start // 4) + whole[start + start // 4 :]
@@ -191,6 +196,18 @@ def test_a_checkpoint_reaches_the_disk_before_it_is_renamed(script, settings, fo
     draft = flushed.index(f"{folder}/checkpoint/.state.pt.tmp")
     assert flushed[draft + 1] == f"{folder}/checkpoint"
     assert f"{folder}/.model.tmp/model.safetensors" in flushed
+
+
+@only("lora")
+def test_a_file_system_that_cannot_sync_a_folder_still_saves(script, settings, folder, monkeypatch):
+    def fsync(file):
+        if stat.S_ISDIR(os.fstat(file).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    launch_here(script, settings | {"max_steps": 2})
+    launch_here(script, resuming(folder, max_steps=3))
+    assert len(metrics(folder)) == 3
 
 
 @linux_only
@@ -298,6 +315,54 @@ def test_another_objective_file_or_model_is_refused(script, settings, folder, tm
         assert_refused(script, resuming(folder), "began with --model")
 
 
+@only("instructgpt")
+def test_a_refused_pipeline_claims_no_new_names(script, settings, folder):
+    launch_here(script, settings | {"stage": "sft"})
+    assert_refused(script, resuming(folder, stage="all"), "began with --stage sft")
+
+
+@only("lora")
+@pytest.mark.parametrize("file", ["train.jsonl", "train-more.jsonl"])
+def test_a_folder_of_data_may_not_change(script, file, settings, folder, tmp_path):
+    data = tmp_path / "data"
+    data.mkdir()
+    shutil.copy(settings["data"], data / "train.jsonl")
+    launch_here(script, settings | {"data": data, "max_steps": 1})
+    (data / ".DS_Store").write_text("a hidden file is no change")
+    launch_here(script, resuming(folder, max_steps=2))
+
+    with open(data / file, "a") as rows:
+        rows.write('{"prompt": "33?", "completion": "3"}\n')
+    assert_refused(script, resuming(folder, max_steps=3), "began with --data .* unedited")
+
+
+@scripts("lora", "instructgpt", among=["lora", "instructgpt", "grpo"])
+@pytest.mark.parametrize("from_python", [False, True])
+def test_a_resume_keeps_its_dtype_where_another_is_the_default(
+    script, from_python, settings, folder, tmp_path, monkeypatch
+):
+    module = importlib.import_module(script)
+    same_column = {key: [row[0]] * 3 for key, row in module.DEFAULTS.items()}
+    monkeypatch.setattr(module, "DEFAULTS", same_column)
+    monkeypatch.setattr(common, "is_tiny", lambda _: False)  # a tiny model is always in fp32
+    monkeypatch.setattr(devices, "has_fast_bf16", lambda _: False)
+    launch_here(script, settings | {"output_dir": tmp_path / "whole"})
+    with monkeypatch.context() as patched, pytest.raises(SystemExit, match="Stopped"):
+        interrupt(patched, "ppo" if script == "instructgpt" else None, 4)
+        launch_here(script, settings | {"save_steps": 2})
+
+    monkeypatch.setattr(devices, "has_fast_bf16", lambda _: True)
+    if from_python:
+        module.train(module.Config(**settings, resume=True))
+    else:
+        launch_here(script, resuming(folder))
+    assert summary(folder)["config"]["dtype"] == "float32"
+    assert_same_run(tmp_path / "whole", folder)
+
+    launch_here(script, settings | {"output_dir": tmp_path / "new", "max_steps": 0})
+    assert summary(tmp_path / "new")["config"]["dtype"] == "bfloat16"
+
+
 @only("dpo")
 def test_another_scripts_run_is_refused(script, settings, folder):
     launch_here("dpo", settings)
@@ -371,20 +436,24 @@ def test_a_failing_reward_keeps_the_finished_steps_and_can_be_mended(
 
 
 @only("lora")
-@pytest.mark.parametrize(("method", "saved"), [("report", 2), ("report_evaluation", 4)])
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "saved"), [(common, "take_step", 4, 2), (lora, "evaluate", 2, 4)]
+)
 def test_an_error_after_the_update_saves_only_a_step_that_is_complete(
-    script, method, saved, settings, folder, tmp_path, monkeypatch
+    script, owner, name, call, saved, settings, folder, tmp_path, monkeypatch
 ):
-    settings |= {"save_steps": 2 if method == "report" else 0, "eval_steps": 4}
+    settings |= {"save_steps": 2 if name == "take_step" else 0, "eval_steps": 4}
     launch_here(script, settings | {"output_dir": tmp_path / "whole"})
-    original = getattr(run.Run, method)
+    original = getattr(owner, name)
+    results = []
 
-    def failing(run, figures):
-        assert run.step != 4, "a bug"
-        original(run, figures)
+    def failing(*args):
+        results.append(original(*args))
+        assert len(results) != call, "a bug"
+        return results[-1]
 
     with monkeypatch.context() as patched, pytest.raises(AssertionError, match="a bug"):
-        patched.setattr(run.Run, method, failing)
+        patched.setattr(owner, name, failing)
         launch_here(script, settings)
     assert len(torch.load(folder / "checkpoint/state.pt")["history"]) == saved
     launch_here(script, resuming(folder))
@@ -397,7 +466,7 @@ def test_advice_never_hides_the_cause(script, cause, settings, monkeypatch):
     def failing(*_):
         raise ValueError(cause)
 
-    monkeypatch.setattr(lora, "optimizer_step", failing)
+    monkeypatch.setattr(common, "take_step", failing)
     with pytest.raises(SystemExit, match=f"ValueError: {cause}\nIf the"):
         launch_here(script, settings)
 
@@ -431,12 +500,14 @@ def test_frozen_weights_are_not_saved_and_the_run_resumes(script, settings, fold
     assert numbers_in(torch.load(folder / "checkpoint/state.pt")["parts"]) == 4 * (2 * 2 * 2 * 16)
 
     assert_refused(script, resuming(folder), r"began with train\(config, model\)")
+    before = contents(folder)
     with pytest.raises(UserError, match="not the one that this run began with"):
         train(adapted(settings["model"], rank=3), resume=True)
     other = adapted(settings["model"])
     other.embed_tokens.weight += 1
     with pytest.raises(UserError, match="its frozen weights differ"):
         train(other, resume=True)
+    assert contents(folder) == before
 
     train(adapted(settings["model"]), resume=True)
     assert_same_run(tmp_path / "whole", folder)
@@ -485,7 +556,7 @@ def test_train_runs_off_the_main_thread_and_again_with_the_same_model(
 @only("dpo")
 def test_an_error_leaves_no_gradient_on_the_callers_model(script, settings, monkeypatch):
     model, _ = pretrained.load(settings["model"])
-    monkeypatch.setattr(dpo, "optimizer_step", lambda _: 1 / 0)
+    monkeypatch.setattr(common, "take_step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         dpo.train(dpo.Config(**settings), model)
     assert all(weight.grad is None for weight in model.parameters())

@@ -7,9 +7,11 @@ import shlex
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from helpers import assert_same_run, metrics
@@ -21,6 +23,7 @@ from launching import (
     linux_only,
     resuming,
     run_on_ranks,
+    saved_steps,
     scripts,
     short_run,
     torchrun,
@@ -30,8 +33,7 @@ from launching import (
 import common
 import dpo
 import grpo
-import lora
-from plumbing.data import split
+from plumbing import Job
 from plumbing.runs import checkpoints
 from plumbing.runs.run import Run
 
@@ -65,29 +67,70 @@ def stop_and_go_on(script, settings):
     launch_words(script, shlex.split(str(stopped.value).partition(".py ")[2]))
 
 
-@pytest.mark.parametrize("script", ["lora"])
-@pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGTERM], [signal.SIGTERM] * 2])
-def test_a_signal_saves_the_step_in_hand(script, numbers, settings, tmp_path, monkeypatch, capsys):
+def signal_in(monkeypatch, owner, name, *numbers, call=1):
+    monkeypatch.setattr(owner, name, signalling(getattr(owner, name), *numbers, call=call))
+
+
+BEFORE_THE_UPDATE = common, "batch_at"
+AFTER_THE_UPDATE = Run, "end_step"
+
+
+@pytest.mark.parametrize(
+    ("script", "where", "numbers", "saved"),
+    [
+        ("lora", BEFORE_THE_UPDATE, [signal.SIGINT], 2),
+        ("lora", BEFORE_THE_UPDATE, [signal.SIGTERM], 2),
+        ("lora", AFTER_THE_UPDATE, [signal.SIGINT], 3),
+        ("lora", AFTER_THE_UPDATE, [signal.SIGTERM, signal.SIGTERM], 3),
+        ("lora", AFTER_THE_UPDATE, [signal.SIGINT, signal.SIGHUP], 3),
+        ("zero", BEFORE_THE_UPDATE, [signal.SIGINT], 3),  # sharded state waits for its step
+    ],
+)
+def test_a_signal_waits_for_the_step_only_if_it_must(
+    script, where, numbers, saved, settings, tmp_path, monkeypatch, capsys
+):
     launch_here(script, settings | {"output_dir": tmp_path / "whole"})
-    monkeypatch.setattr(lora, "optimizer_step", signalling(lora.optimizer_step, *numbers, call=3))
+    signal_in(monkeypatch, *where, *numbers, call=3)
     stop_and_go_on(script, settings | {"output_dir": tmp_path / "my run"})
-    assert "my run after step 3\n" in capsys.readouterr().out.partition("Resuming")[2]
+    assert f"my run after step {saved}\n" in capsys.readouterr().out.partition("Resuming")[2]
     assert_same_run(tmp_path / "whole", tmp_path / "my run")
 
 
 @pytest.mark.parametrize("script", ["lora"])
 @pytest.mark.parametrize("second", POLITE)  # torchrun passes the second on as SIGTERM
-def test_a_second_ctrl_c_stops_at_once(script, second, settings, monkeypatch, capsys):
-    twice = signalling(lora.optimizer_step, signal.SIGINT, second, call=3)
-    monkeypatch.setattr(lora, "optimizer_step", twice)
+@pytest.mark.parametrize("where", [AFTER_THE_UPDATE, (checkpoints, "save")])
+def test_a_second_ctrl_c_stops_at_once(script, second, where, settings, monkeypatch, capsys):
+    signal_in(monkeypatch, *where, signal.SIGINT, second)
     stop_and_go_on(script, settings)
     assert "from the start, since no step was saved" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", ["grpo"])
+def test_a_reward_that_swallows_the_signal_still_stops_the_run(script, settings):
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step == 2:
+            with suppress(BaseException):
+                signal.raise_signal(signal.SIGTERM)
+        return [len(text) for text in completions]
+
+    with pytest.raises(KeyboardInterrupt):
+        grpo.train(grpo.Config(**settings | {"reward": reward}))
+    assert saved_steps(settings["output_dir"]) == 2
+
+
+@pytest.mark.parametrize("script", ["grpo"])
+def test_a_stop_while_the_reference_is_refreshed_resumes(script, settings, tmp_path, monkeypatch):
+    settings |= {"iterative": True, "round_steps": 2, "reward_steps": 1, "max_steps": 3}
+    launch_here(script, settings | {"output_dir": tmp_path / "whole"})
+    signal_in(monkeypatch, common.MLP, "_load_from_state_dict", signal.SIGINT, call=4)
+    stop_and_go_on(script, settings)
+    assert_same_run(tmp_path / "whole", settings["output_dir"])
 
 
 @pytest.mark.parametrize("script", ["dpo"])
 def test_the_command_works_after_a_stop_while_data_loads(script, settings, tmp_path, monkeypatch):
     launch_here(script, settings | {"output_dir": tmp_path / "whole"})
-    monkeypatch.setattr(split, "read_pairs", signalling(split.read_pairs, signal.SIGINT))
+    signal_in(monkeypatch, Job, "read", signal.SIGINT)
     stop_and_go_on(script, settings)
     assert_same_run(tmp_path / "whole", settings["output_dir"])
 
@@ -95,21 +138,21 @@ def test_the_command_works_after_a_stop_while_data_loads(script, settings, tmp_p
 def test_the_command_works_after_a_stop_while_a_demo_pretrains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(grpo, "TOY_STEPS", 2)
-    monkeypatch.setattr(grpo, "optimizer_step", signalling(grpo.optimizer_step, signal.SIGINT))
+    signal_in(monkeypatch, common, "take_step", signal.SIGINT)
     stop_and_go_on("grpo", {"max_steps": 1, "eval_size": 2, "batch_size": 2})
     [folder] = tmp_path.glob("runs/*")
     assert len(metrics(folder)) == 1
 
 
 @pytest.mark.parametrize("script", ["dpo"])
-@pytest.mark.parametrize(("function", "call"), [("optimizer_step", 2), ("evaluate", 1)])
-def test_no_sft_step_is_repeated(script, function, call, settings, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("where", "call"), [(AFTER_THE_UPDATE, 2), ((dpo, "evaluate"), 1)])
+def test_no_sft_step_is_repeated(script, where, call, settings, tmp_path, monkeypatch):
     settings |= {"sft_steps": 3}
     launch_here(script, settings | {"output_dir": tmp_path / "whole"})
     steps = []
-    step = dpo.optimizer_step
-    monkeypatch.setattr(dpo, "optimizer_step", lambda *args: steps.append(None) or step(*args))
-    monkeypatch.setattr(dpo, function, signalling(getattr(dpo, function), signal.SIGINT, call=call))
+    step = common.take_step
+    monkeypatch.setattr(common, "take_step", lambda *args: steps.append(None) or step(*args))
+    signal_in(monkeypatch, *where, signal.SIGINT, call=call)
     stop_and_go_on(script, settings)
     assert len(steps) == 3 + 6
     assert_same_run(tmp_path / "whole", settings["output_dir"])
@@ -117,17 +160,40 @@ def test_no_sft_step_is_repeated(script, function, call, settings, tmp_path, mon
 
 def launch_and_signal_the_last_rank(script, settings):
     if os.environ["RANK"] == "1":
-        module = importlib.import_module(script)
-        module.optimizer_step = signalling(module.optimizer_step, signal.SIGTERM, call=2)
+        common.take_step = signalling(common.take_step, signal.SIGTERM, call=2)
     launch_here(script, settings)
 
 
 @pytest.mark.parametrize("script", ["dpo"])
-def test_one_ranks_signal_stops_all_after_the_same_step(script, settings, capsys):
-    with forked(script, settings | {"fsdp": True}, 2, launch_and_signal_the_last_rank) as workers:
+@pytest.mark.parametrize(("fsdp", "saved"), [({}, 1), ({"fsdp": True}, 2)])
+def test_one_ranks_signal_stops_all(script, fsdp, saved, settings):
+    with forked(script, settings | fsdp, 2, launch_and_signal_the_last_rank) as workers:
         assert exit_codes(workers) == [1, 1]
-    launch_here(script, resuming(settings["output_dir"]))
-    assert "after step 2\n" in capsys.readouterr().out
+    assert saved_steps(settings["output_dir"]) == saved
+
+
+@pytest.mark.parametrize("script", ["lora"])
+@pytest.mark.parametrize(("save_seconds", "expected"), [(1, [3, 6, 9, 10]), (200, [3, 10])])
+def test_a_run_saves_every_ten_minutes_unless_saving_is_slow(
+    script, save_seconds, expected, settings, monkeypatch
+):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    batch_at = common.batch_at
+    saved = []
+
+    def slow_step(*args):
+        clock.now += 250
+        return batch_at(*args)
+
+    def slow_save(folder, parts, metadata, *_):
+        clock.now += save_seconds
+        saved.append(len(metadata["history"]))
+
+    monkeypatch.setattr("plumbing.runs.run.time", clock)
+    monkeypatch.setattr(common, "batch_at", slow_step)
+    monkeypatch.setattr(checkpoints, "save", slow_save)
+    launch_here(script, settings | {"max_steps": 10})
+    assert saved == expected
 
 
 @pytest.mark.parametrize("script", ["grpo"])
@@ -232,16 +298,12 @@ def launch_and_tell_phases(diary, script, settings):
             with open(diary, "a") as file:
                 file.write(f"{phase} {time.monotonic()}\n")
 
-    def telling(owner, name, before=None, after=None):
+    def telling(owner, name, before):
         function = getattr(owner, name)
 
         def wrapped(*args, **kwargs):
-            if before:
-                tell(before)
-            result = function(*args, **kwargs)
-            if after and result is not False:
-                tell(after)
-            return result
+            tell(before)
+            return function(*args, **kwargs)
 
         setattr(owner, name, wrapped)
 
@@ -253,15 +315,13 @@ def launch_and_tell_phases(diary, script, settings):
 
     Run.steps = steps
     telling(Run, "__enter__", before="loading")
-    telling(Run, "evaluation_is_due", after="evaluating")
+    telling(Run, "_evaluate", before="evaluating")
     telling(Run, "save_model", before="saving")
     telling(Run, "finish", before="saving")
     telling(checkpoints, "save", before="saving")
     if script == "scaling":  # whose step is a whole model, and whose evaluation is the fit
         telling(importlib.import_module(script), "train_one", before="training")
         telling(importlib.import_module(script), "fit_all", before="evaluating")
-    else:
-        telling(Run, "track", after="evaluating")
     launch_here(script, settings)
 
 
@@ -314,8 +374,8 @@ def survive(script, settings, ranks, trials, tmp_path):
 
         assert_same_run(whole, folder)
         repeated = steps_in(diary) - steps_in(unbroken)
-        if number in POLITE:
-            assert repeated <= (1 if script == "scaling" else 0)
+        if number in POLITE:  # only the step that was under way, or one per rank in a sweep
+            assert repeated <= (ranks if script == "scaling" else 1)
         counts[f"{number.name} {reached}"] += 1
         counts[f"{number.name} repeated steps"] += repeated
     return counts

@@ -1,6 +1,9 @@
 """Every script on several ranks, in other precisions, and short of disk or memory."""
 
+import errno
+import importlib
 import os
+import re
 import signal
 from pathlib import Path
 from unittest.mock import patch
@@ -20,8 +23,11 @@ from launching import (
     torchrun,
     wait_until,
 )
+from safetensors.torch import load_file
 
 import common
+from plumbing.models import devices
+from plumbing.runs import memory
 
 pytestmark = linux_only
 
@@ -97,16 +103,34 @@ def test_a_full_disk_leaves_the_last_checkpoint(script, settings, tmp_path):
     launch_here(script, settings | {"max_steps": 2})
     drafts = [".settings.json.tmp", "checkpoint/.state.pt.tmp"]
     if script == "zero":
-        drafts.append("checkpoint/step-6/.rank-0.pt.tmp")
+        drafts.append("checkpoint/step-4/.rank-0.pt.tmp")
 
     for draft in reversed(drafts):
         (folder / draft).parent.mkdir(exist_ok=True)
         (folder / draft).symlink_to("/dev/full")  # where every write fails for lack of space
         with pytest.raises(SystemExit, match="the disk is full"):
-            launch_here(script, resuming(folder, max_steps=6))
+            launch_here(script, resuming(folder, max_steps=6, save_steps=4))
         (folder / draft).unlink()
     launch_here(script, resuming(folder, max_steps=6))
     assert_same_run(tmp_path / "whole", folder)
+
+
+@scripts("lora", "zero", "instructgpt")
+def test_the_model_is_written_even_if_the_last_checkpoint_is_too_large(
+    script, settings, tmp_path, monkeypatch, capsys
+):
+    launch_here(script, settings | {"output_dir": tmp_path / "whole"})
+    save = torch.save
+
+    def save_only_flags(state, file):
+        if state.get("history", True):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(state, file)
+
+    monkeypatch.setattr(torch, "save", save_only_flags)
+    launch_here(script, settings | {"save_steps": 0})
+    assert "The last checkpoint was not saved" in capsys.readouterr().out
+    assert_same_run(tmp_path / "whole", settings["output_dir"])
 
 
 @scripts(*SCRIPTS, among=[name for name in SCRIPTS if name != "scaling"])
@@ -130,5 +154,44 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(script, settings, 
 @scripts(*SCRIPTS)
 def test_running_out_of_memory_gives_the_cause_and_names_the_flags(script, settings, monkeypatch):
     monkeypatch.setattr(common.Block, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(SystemExit, match=f"{2**60} bytes.*\n.*--gradient-checkpointing"):
+    with pytest.raises(SystemExit, match=f"{2**60} bytes.*\n.*--gradient-checkpointing") as end:
         launch_here(script, settings)
+    named = {name.replace("-", "_") for name in re.findall(r"--([\w-]+)", str(end.value))}
+    has = set(vars(importlib.import_module(script).Config()))
+    assert named <= has
+    assert has & {"lora_r", "fsdp"} <= named
+
+
+@pytest.mark.parametrize("script", ["dpo"])
+def test_a_model_that_cannot_fit_is_announced_before_it_loads(
+    script, settings, monkeypatch, capsys
+):
+    tensors = load_file(f"{settings['model']}/model.safetensors").values()
+    needed = 16 * sum(tensor.numel() for tensor in tensors)
+
+    def place(model, *_):
+        assert all(weight.is_meta for weight in model.layers[0].mlp.parameters())
+        raise KeyboardInterrupt
+
+    def said(capacity, **more):
+        monkeypatch.setattr(memory, "capacity", lambda _: capacity)
+        with pytest.raises(SystemExit, match="Stopped"):
+            launch_here(script, settings | more)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(devices, "place", place)
+    assert re.search("needs at least .* GB .*: see --lora-r, --fsdp", said(needed - 1))
+    assert "needs at least" not in said(needed)
+    assert "needs at least" not in said(needed // 2, lora_r=1)
+
+
+def test_the_need_is_16_bytes_for_each_weight_and_is_shared_under_fsdp(monkeypatch, capsys):
+    model = torch.nn.Linear(10**6, 10**6, bias=False, device="meta")
+    monkeypatch.setattr(common, "world_size", lambda: 4)
+    cpu = torch.device("cpu")
+    memory.say_if_too_large(model, cpu, common.Flags())
+    assert re.search(r"at least 16,000.0 GB .*: see --fsdp$", capsys.readouterr().out)
+    memory.say_if_too_large(model, cpu, common.Flags(fsdp=True))
+    assert "at least 4,000.0 GB" in capsys.readouterr().out
+    memory.say_if_too_large(model, cpu, common.RunFlags())
+    assert "--" not in capsys.readouterr().out
