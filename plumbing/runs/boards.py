@@ -4,13 +4,11 @@ A resumed run sends its whole log again, and the board ends up with each step on
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 from common import Row, UserError
-from plumbing.messages import blame
-from plumbing.runs.ranks import on_first_rank
 
 Report = Callable[[Row], None]
 
@@ -24,23 +22,7 @@ def require_installed(kind: str | None) -> None:
 
 
 @contextmanager
-def opened(kind: str, folder: Path, run_id: str, settings: Row) -> Iterator[Report]:
-    """Only the first rank reports. If it cannot begin to, all raise."""
-    board = _tensorboard(folder) if kind == "tensorboard" else _wandb(folder, run_id, settings)
-    with ExitStack() as cleanup:
-        report: Report = lambda record: None  # noqa: E731
-
-        def start() -> None:
-            nonlocal report
-            with blame(f"--report-to {kind}"):
-                report = cleanup.enter_context(board)
-
-        on_first_rank(start)
-        yield report
-
-
-@contextmanager
-def _tensorboard(folder: Path) -> Iterator[Report]:
+def _tensorboard(folder: Path, run_id: str, settings: Row) -> Iterator[Report]:
     from torch.utils.tensorboard import SummaryWriter
 
     def report(record: Row) -> None:
@@ -69,3 +51,6 @@ def _wandb(folder: Path, run_id: str, settings: Row) -> Iterator[Report]:
 
 def _figures(record: Row) -> Row:
     return {key: x for key, x in record.items() if isinstance(x, int | float) and key != "step"}
+
+
+BOARDS = {"tensorboard": _tensorboard, "wandb": _wandb}  # each writes a subfolder of that name

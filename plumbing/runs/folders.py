@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
@@ -66,6 +67,7 @@ def claim(script: str, config: RunFlags, cleanup: ExitStack) -> tuple[Path, Row,
     if not resume:
         owned = sorted({*_FILES, *record.get("files", [])})
         record = {"script": script, "files": owned, "made_folder": is_new, "launch": launch}
+    record.setdefault("id", uuid4().hex)  # by which a service knows the run again
     return folder, record, resume
 
 

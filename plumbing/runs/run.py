@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from torch import nn
 from torch.optim import Optimizer
@@ -21,7 +20,7 @@ import common
 from common import Config, Model, Row, RunFlags, UserError, require
 from plumbing import files
 from plumbing.data.sources import read_rows
-from plumbing.messages import forgiving_output, progress, say, say_samples
+from plumbing.messages import blame, forgiving_output, progress, say, say_samples
 from plumbing.models import adapters, devices, sharding
 from plumbing.rewards.completions import Completions
 from plumbing.runs import boards, checkpoints, folders, memory, results, resuming
@@ -53,6 +52,7 @@ class Run(common.Run):
         self._rebuilt: set[str] = set()  # except for these, which a resume builds again
         self._step: Row = {}  # the record of the step that is under way
         self._is_updating = False  # that step has begun to change the weights
+        self._report: boards.Report = lambda record: None  # to the board of --report-to
         self._saved_step = 0
         self._started = time.perf_counter()
         self._save_by = self._started + _SAVE_SECONDS
@@ -151,6 +151,8 @@ class Run(common.Run):
         """Record the flags and inputs, and read any checkpoint."""
         if checksums is None:
             checksums = on_first_rank(resuming.fingerprints, recorded)
+        if recorded.report_to:
+            self.reserve(recorded.report_to)
         self._recorded = recorded
         self._identity = {"config": resuming.as_json(recorded), "checksums": checksums}
         self._identity |= {"changes": [], "model_was_given": self.model_was_given}
@@ -234,7 +236,8 @@ class Run(common.Run):
         message = f"the model in {self.path} is from step {result_step}"
         require(max(done, total) >= result_step, f"{message}: ask for at least so many steps")
         self._accept()
-        report = self._open_board()
+        if self.config.report_to:
+            on_first_rank(self._open_board)
         if not done:
             self.before = self._evaluate(evaluate, total)
         elif total <= done:
@@ -242,7 +245,7 @@ class Run(common.Run):
         self._evaluate_if_due(evaluate, total)  # a stop may have cut the last evaluation short
         self._write_log()
         for record in self.history:
-            report(record)
+            self._report(record)
 
         # Sharded state can be saved only by all the ranks together, so they finish their step.
         is_sharded = checkpoints.needs_all_ranks(self._parts)
@@ -264,7 +267,7 @@ class Run(common.Run):
             self._evaluate_if_due(evaluate, total)
             if common.rank() == 0:
                 results.append_to_log(self.path, self.history[-1])
-            report(self.history[-1])
+            self._report(self.history[-1])
             if step < total:
                 self._save_if_due()
             else:
@@ -275,14 +278,11 @@ class Run(common.Run):
         bar.close()
         self.after = self._evaluate(evaluate, total) if self.history else self.before
 
-    def _open_board(self) -> boards.Report:
-        kind = self.config.report_to
-        if not kind:
-            return lambda record: None
-        self.reserve(kind)
-        self.update_record(id=self.record.get("id") or uuid4().hex)
-        board = boards.opened(kind, self.path, self.record["id"], self._identity["config"])
-        return self._cleanup.enter_context(board)
+    def _open_board(self) -> None:
+        with blame(f"--report-to {self.config.report_to}"):
+            board = boards.BOARDS[self.config.report_to]
+            opened = board(self.path, self.record["id"], self._identity["config"])
+            self._report = self._cleanup.enter_context(opened)
 
     def log(self, metrics: Row) -> None:
         self._step |= metrics
@@ -360,6 +360,7 @@ class Run(common.Run):
             return read_rows(str(path), [])
         rows = make()
         if rows:
+            self._accept()
             on_first_rank(files.write_rows, rows, path)
         return rows
 
@@ -419,6 +420,7 @@ class Run(common.Run):
                 for name in [*unneeded, "reference"]:
                     self._parts.pop(name, None)
                 self._save_last(summary=self.summary)
+                self._stop_if_asked()
         self._parts = {}  # so that their memory can be freed
 
     def combine(self, names: list[str], model_from: str) -> None:
