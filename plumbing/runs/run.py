@@ -213,14 +213,13 @@ class Run(common.Run):
         # A resume builds the reference again, as it was built this time, unless it has changed.
         if "reference" in self._parts and not self.model_was_given:
             self._rebuilt = {"reference"}
-            hook = parts["reference"].register_load_state_dict_pre_hook(self._on_new_reference)
+            # The hook is no method of ours, or a deep copy of the reference would copy this run.
+            reference = parts["reference"]
+            hook = reference.register_load_state_dict_pre_hook(lambda *_: self._rebuilt.clear())
             self._cleanup.enter_context(hook)
         if self.history:
             checkpoints.restore(self.path, self._parts, self._checkpoint)
         self._checkpoint = {}
-
-    def _on_new_reference(self, *hook_arguments: Any) -> None:
-        self._rebuilt = set()
 
     def _models(self) -> list[nn.Module]:
         return [part for part in self._parts.values() if isinstance(part, nn.Module)]

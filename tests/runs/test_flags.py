@@ -37,6 +37,7 @@ def test_help_shows_the_comment_that_stands_beside_each_flag(script, capsys):
     source = (ROOT / f"{script}.py").read_text("utf-8")
     [config] = [node for node in ast.parse(source).body if getattr(node, "name", "") == "Config"]
     fields = [node for node in config.body if isinstance(node, ast.AnnAssign)]
+    fields = [node for node in fields if node.target.id != "_"]  # which is `_: KW_ONLY`
     comments = {
         f.target.id: source.split("\n")[f.end_lineno - 1].partition("  # ")[2] for f in fields
     }
@@ -118,7 +119,10 @@ def test_defaults_go_by_the_models_size_and_the_device(width, device, expected):
 )
 @pytest.mark.parametrize("script", ["lora", "dpo"])
 def test_epochs_are_rounded_up_to_whole_steps(script, max_steps, epochs, steps, request):
-    settings = short_run(script, request) | {"eval_size": 0}  # 16 rows, 5 per step
+    settings = short_run(script, request)  # 16 rows, 5 per step
+    first = Path(settings["data"]).read_text().splitlines()[0]
+    settings["eval_data"] = Path(settings["data"]).with_stem("held-out")  # so that all 16 train
+    settings["eval_data"].write_text(first.replace("0000?", "33?"))
     launch_here(script, settings | {"max_steps": max_steps, "num_train_epochs": epochs})
     assert len(metrics(settings["output_dir"])) == steps
 
