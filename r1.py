@@ -233,8 +233,6 @@ def fresh(model: LM) -> LM:
 
 # ---- Secs. 2.2.2 and 2.3.2: rewards, by rule ---------------------------------------------------
 
-TAG = r"(</?(?:think|answer)>)"
-
 
 def split_reply(text: str) -> tuple[str, str]:
     """The reasoning, and the summary after it.
@@ -252,7 +250,7 @@ def split_reply(text: str) -> tuple[str, str]:
 
 def is_unfinished(text: str, cut_off: bool) -> bool:
     """Whether a reply ran out of tokens before it closed its answer. Then "1" may have been 12."""
-    return cut_off and re.findall(TAG, text)[-1:] != ["</answer>"]
+    return cut_off and re.findall(r"</?(?:think|answer)>", text)[-1:] != ["</answer>"]
 
 
 def exact_answer(text: str, cut_off: bool) -> str:
@@ -274,7 +272,7 @@ def format_reward(completions: list[str], prompts: Any = None, **_: Any) -> list
     for i, text in enumerate(completions):
         if prompts and str(prompts[i]).rstrip().endswith("<think>"):  # some chat templates do this
             text = "<think>" + text
-        parts = re.split(TAG, text)  # text and tags take turns
+        parts = re.split(r"(</?(?:think|answer)>)", text)  # text and tags take turns
         if parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]:
             before, _reasoning, between, answer, after = (part.strip() for part in parts[::2])
             outside = before + between + after

@@ -20,7 +20,7 @@ FORMAT = 3
 
 # What any run may write. It reserves other names, such as those of its stages, as it needs them.
 _FILES = ["run.json", "settings.json", "metrics.jsonl", "unsaved.jsonl", "summary.json"]
-_FILES += ["curves.png", "checkpoint", "model", "adapter", "completions"]
+_FILES += ["curves.png", "checkpoint", "model", "adapter", "completions", "split.json"]
 
 _runs_opened = itertools.count()  # by this process
 
@@ -41,7 +41,8 @@ def read_record(folder: Path) -> Row:
     if not isinstance(record, dict) or "papertrain_format" not in record:  # the user's own file
         return {}
     require(record["papertrain_format"] <= FORMAT, f"{folder}: a newer papertrain wrote it")
-    return {"released_split": False} | record
+    began_in = 1 if record.get("released_split") else record["papertrain_format"]
+    return {"began_in": began_in} | record
 
 
 def claim(script: str, config: RunFlags, cleanup: ExitStack) -> tuple[Path, Row, bool]:
@@ -81,7 +82,7 @@ def require_free(folder: Path, names: Iterable[str], record: Row) -> None:
 
 def withdraw(folder: Path, record: Row) -> None:
     """Undo `claim`, for a new run that failed before it had written any output."""
-    bookkeeping = ["settings.json", "run.json", ".lock"]
+    bookkeeping = ["settings.json", "split.json", "run.json", ".lock"]
     if any((folder / name).exists() for name in record["files"] if name not in bookkeeping):
         return
     with suppress(OSError):  # the error that ended the run matters more

@@ -80,7 +80,7 @@ class Run(common.Run):
         boards.require_installed(self.given.report_to)
         path, record, resume = folders.claim(self.script, self.given, cleanup)
         if not resume:  # from here on --resume works, even if the run is stopped while it loads
-            record["released_split"] = bool(self._outer and self._outer.record["released_split"])
+            record["began_in"] = self._outer.record["began_in"] if self._outer else folders.FORMAT
             record["places"] = resuming.places(self.given, path)
             folders.write_record(path, record)
             files.write_json(path / "settings.json", resuming.as_json(self.given))
