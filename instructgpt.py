@@ -14,12 +14,14 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
 
 Where we differ from the paper:
 - It gives no formulas for PPO. Ours follow arXiv:1707.06347. We also clip the value model's
-  change, as openai/lm-human-preferences does, and whiten advantages over a rollout.
+  change, as openai/lm-human-preferences does, and whiten advantages over each batch of samples.
 - Our reward and value models start as copies of the SFT model. The paper's are 6B for every policy.
 - Our pretraining term is a mean over tokens, so the paper's gamma of 27.8 does not carry over.
 - SFT has no dropout or pretraining text, and PPO no weight average. Gradients are clipped to 1.
+- SFT keeps its last weights, where the paper picks the checkpoint that the reward model likes best.
 - A reply that is cut off before it ends loses --missing-eos-penalty from its reward.
 - PPO harms other skills (Sec. 4.2's alignment tax). We measure that by the pretraining loss.
+- No people judge the result: the demo's program does, or else the reward model itself.
 
 Shapes: B rows, T tokens of a reply, N tokens in all, K replies to one prompt.
 """
@@ -60,8 +62,8 @@ class Config(common.Flags):
     ptx_coef: float = 1.0  # gamma, weight of the loss on any pretraining text; 0 is plain PPO
     ptx_ratio: Positive[int] = 1  # pretraining examples per episode (paper: 8)
     epsilon: Positive[float] = 0.2  # clips the ratio to 1 +- epsilon, and a value's change
-    lam: float = 0.95  # GAE's lambda, from arXiv:2009.01325
-    num_mini_batches: Positive[int] = 4  # updates per rollout, each on its own part (paper: 8)
+    lam: float = 0.95  # lambda in `gae`: how far ahead an advantage looks (from arXiv:2009.01325)
+    num_mini_batches: Positive[int] = 4  # PPO updates per step, each on a part of it (paper: 8)
     missing_eos_penalty: float = 1.0  # taken from the score of a reply that never ends
     temperature: Positive[float] = 1.0  # for sampling, and so for every log-probability in PPO
 
@@ -107,8 +109,13 @@ class Example(NamedTuple):
     labels: list[float]  # for each reply of a ranking: higher is better, and equal is a tie
 
 
+ByStage = dict[str, Sequence[Example]]  # under "sft", "rm", "ppo" and, for PPO-ptx, "pretrain"
+
+
 @dataclass
 class Models:
+    """The steps fill these in as they go."""
+
     tokenizer: Tokenizer
     policy: Transformer  # pi_SFT after step 1, and pi_RL after step 3
     reward: "RewardModel" = None  # no longer trained after step 2
@@ -117,13 +124,8 @@ class Models:
     judge: Callable[[str, str], float] = None  # a true score of a reply, if evaluation has one
 
 
-def instructgpt(
-    models: Models,  # with a policy to train in place, and any reward model that is ready
-    rows: dict[str, Sequence[Example]],  # under "sft", "rm", "ppo" and, for PPO-ptx, "pretrain"
-    tests: dict[str, Sequence[Example]],  # held-out rows, under the same names
-    config: Config,
-    run: Run,
-) -> None:
+def instructgpt(models: Models, rows: ByStage, tests: ByStage, config: Config, run: Run) -> None:
+    """Train `models.policy` in place. `tests` are the held-out rows."""
     config = run.configure(config, DEFAULTS, models.policy)
     run.place(models.policy)
 
@@ -196,9 +198,9 @@ class RewardModel(nn.Module):
         self.body = body
         width = body.config.hidden_size
         self.head = nn.Linear(width, 1)
-        generator = torch.Generator().manual_seed(0)  # so that every rank draws the same head
+        generator = torch.Generator().manual_seed(0)  # so that every run starts from the same head
         draws = torch.randn(1, width, generator=generator)
-        self.head.weight.data.copy_(draws / math.sqrt(width + 1))
+        self.head.weight.data.copy_(draws / math.sqrt(width + 1))  # rewards start about 1 in size
         nn.init.zeros_(self.head.bias)
         self.head.bias.requires_grad_(False)  # Eq. 1 sees only differences: `centre` sets it
 
@@ -240,7 +242,7 @@ def ranking_loss(scores: Tensor, *, labels: Tensor | None = None) -> tuple[Tenso
     return loss, {"accuracy": (weights * right).sum()}
 
 
-def train_reward(models: Models, rows: Row, tests: Sequence, config: Config, run: Run) -> None:
+def train_reward(models: Models, rows: ByStage, tests: Sequence, config: Config, run: Run) -> None:
     reward = run.place(models.reward)
     optimizer = common.make_optimizer(reward)
     run.track(reward=reward, optimizer=optimizer)
@@ -322,8 +324,8 @@ def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, *, beta: flo
 
 @torch.no_grad()
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, lam: float) -> tuple[Tensor, Tensor]:
-    """Advantages A_t = delta_t + lambda A_(t+1), and the returns A + V. All are (B, T)."""
-    # PPO's Eqs. 11-12, with no discount. After a reply ends, rewards and values are 0.
+    """Generalised advantage estimation: A_t = delta_t + lambda A_(t+1), and the returns A + V."""
+    # PPO's Eqs. 11-12, with no discount. All are (B, T), and 0 after a reply ends.
     rewards = rewards.where(mask.bool(), 0)
     values = values.where(mask.bool(), 0)
     next_values = F.pad(values[:, 1:], (0, 1))
@@ -351,7 +353,7 @@ def value_loss(V: Tensor, old: Tensor, returns: Tensor, *, epsilon: float) -> Te
     return 0.5 * torch.maximum(error, clipped_error).mean()
 
 
-def train_ppo(models: Models, rows: Row, tests: Row, config: Config, run: Run) -> None:
+def train_ppo(models: Models, rows: ByStage, tests: ByStage, config: Config, run: Run) -> None:
     models.value = common.copy_of(run.place(models.reward))  # its head's bias stays fixed
     optimizer = common.make_optimizer(models.policy)
     value_optimizer = common.make_optimizer(models.value)
@@ -382,6 +384,8 @@ def train_ppo(models: Models, rows: Row, tests: Row, config: Config, run: Run) -
 
 
 class Episode(NamedTuple):
+    """One sampled reply. A step's episodes together are its rollout."""
+
     prompt: Ids
     reply: Ids
     score: float  # r(x, y), less any missing_eos_penalty
@@ -518,7 +522,7 @@ def explained_variance(targets: Targets) -> float:
 
 
 @torch.no_grad()
-def evaluate_policy(models: Models, tests: Row, config: Config, run: Run) -> Row:
+def evaluate_policy(models: Models, tests: ByStage, config: Config, run: Run) -> Row:
     """The held-out reward, the win rate against SFT (Fig. 1), and the pretraining loss."""
     rows = tests["ppo"][: config.eval_size]
     if not rows:
@@ -548,7 +552,7 @@ def evaluate_policy(models: Models, tests: Row, config: Config, run: Run) -> Row
     return figures
 
 
-def compare(base: Transformer, models: Models, tests: Row, config: Config, run: Run) -> Row:
+def compare(base: Transformer, models: Models, tests: ByStage, config: Config, run: Run) -> Row:
     """The held-out figures after each stage, and those of the `base` model before them all."""
     figures = {name: stage.after for name, stage in run.stages.items() if name != "base"}
     if config.stage != "all":
@@ -624,7 +628,7 @@ def toy_model(seed: int) -> Transformer:
     return Transformer(common.ModelConfig(BYTES.vocab_size, num_hidden_layers=2, **sizes))
 
 
-def align_toy(models: Models, rows: Row, tests: Row, config: Config, run: Run) -> Row:
+def align_toy(models: Models, rows: ByStage, tests: ByStage, config: Config, run: Run) -> Row:
     """Pretrain, and take the three steps. PPO runs twice: without the text, and then with it."""
     with run.stage("base") as stage:  # pretraining is step 1's loop, on text
         run.place(models.policy)
@@ -663,8 +667,8 @@ def demo(config: Config) -> Run:
 
     texts, demonstrations, rankings, prompts = make_toy(config.seed)
     rankings = [row for row in rankings if len(set(row["scores"])) > 1]
-    rows: Row = {}
-    tests: Row = {}
+    rows: ByStage = {}
+    tests: ByStage = {}
     for name, file in {"sft": demonstrations, "rm": rankings, "ppo": prompts}.items():
         rows[name], tests[name] = (list(map(example_of, part)) for part in common.hold_out(file))
 
@@ -685,12 +689,27 @@ def demo(config: Config) -> Run:
 # ---- Real checkpoints and files. Only what follows needs plumbing/ ------------------------------
 
 
+class ImportedRewardModel(RewardModel):
+    """One from another trainer, such as TRL, which learned to give its score at another token."""
+
+    stop_ids: Ids
+
+    def forward(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
+        ending = self.body.config.other["reply_ending"]  # it takes the stop token's place
+        ended = [ids[:-1] + ending if ids[-1] in self.stop_ids else ids for ids in replies]
+        return super().forward(prompts, ended)
+
+
 def load_reward_model(name: str, lazy: bool = False) -> tuple[RewardModel, Any]:
     """What --stage rm leaves in model/, or a classifier with one label, and its tokenizer."""
     from plumbing import pretrained
 
     body, head, tokenizer = pretrained.load_reward_model(name, lazy)
-    model = RewardModel(body)
+    if body.config.other.get("reply_ending") is None:
+        model = RewardModel(body)
+    else:
+        model = ImportedRewardModel(body)
+        model.stop_ids = tokenizer.stop_ids
     model.head.load_state_dict(head)
     return model, tokenizer
 
@@ -715,7 +734,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         config = job.run.configure(config, DEFAULTS, models.policy)
         if config.reward_model:
             models.reward, theirs = load_reward_model(config.reward_model, lazy=True)
-            is_same = theirs.bytes == tokenizer.bytes
+            is_same = tokenizer.bytes.items() <= theirs.bytes.items()  # theirs may add a pad token
             common.require(is_same, "--reward-model and --model differ in tokenizer")
         rows, tests = read_rows(job, sources, tokenizer, config)
 

@@ -22,6 +22,7 @@ Where we differ from the paper:
   The optimizer is AdamW, and the gradient's norm is clipped to 1.
 - L(C) is at one batch size (Eq. 3.3), and L(N) is at the most data tried, short of convergence.
 - Chinchilla's form gets Kaplan's N too, though Chinchilla's own N counts the embeddings.
+- The sweep fits Eqs. 1.1-1.3 and 1.5. The laws of steps and batch size are here, but not measured.
 - The fit is Chinchilla's: a Huber loss on log L. The paper does not say how it fitted.
 
 Shapes: B sequences of T tokens; a fit has K starts, P constants and R runs.
@@ -227,7 +228,7 @@ def train_one(model: Transformer, tokens: float, text: Tensor, test: Tensor, con
 def scaling(ids: np.ndarray, tokenizer: Tokenizer, config: Config, run: Run) -> Row:
     """Sweep on one long text, fit the laws, and predict. Returns the fits and the predictions."""
     common.join_ranks(config.device, PATIENCE)
-    config = run.configure(config, {}, nn.Module())
+    config = run.configure(config, {}, nn.Module())  # no default depends on a model
 
     # 1. Get (N, D, loss) for a ladder of small runs, and for a larger one that the fits never see.
     ladder, larger = plan_sweep(config)
@@ -240,6 +241,7 @@ def scaling(ids: np.ndarray, tokenizer: Tokenizer, config: Config, run: Run) -> 
 
 
 def analyse(runs: list[Row], config: Config, larger: Row | None = None) -> Row:
+    """Fit the laws to `runs`, test them on a `larger` one, and answer --predict and --budget."""
     count = len(runs)
     common.require(config.drop_highest < count, f"--drop-highest leaves none of the {count} runs")
     runs = sorted(runs, key=lambda run: run["loss"])[: count - config.drop_highest]
@@ -248,6 +250,7 @@ def analyse(runs: list[Row], config: Config, larger: Row | None = None) -> Row:
     checked: Row = {}
     if larger:
         predicted = predict(larger["params"], larger["tokens"], runs, fits)
+        common.say(f"  The run itself reached {larger['loss']:.4f}")
         for name in fits:
             if name in predicted:
                 common.say(f"  {name} was off by {predicted[name] / larger['loss'] - 1:+.1%}")
@@ -257,8 +260,7 @@ def analyse(runs: list[Row], config: Config, larger: Row | None = None) -> Row:
     wanted = zip(counts[::2], counts[1::2], strict=True)
     predictions = [predict(N, D, runs, fits) for N, D in wanted]
     plans = plan(count_of(config.budget), runs, fits) if config.budget else {}
-    answers = {"check": checked, "predictions": predictions, "plans": plans}
-    return {"runs": runs, "laws": fits} | answers
+    return dict(runs=runs, laws=fits, check=checked, predictions=predictions, plans=plans)
 
 
 def count_of(text: str) -> float:
@@ -583,24 +585,19 @@ def predict(N: float, D: float, runs: list[Row], fits: Row) -> Row:
     multiples = ", ".join(f"{value:.3g} x the {key}" for key, value in reach.items())
     common.say(f"\nN = {N:.3g}, D = {D:.3g}. Compared with the largest fitted run: {multiples}")
 
-    # A fit is sound if it had no problem. The others predict nothing.
+    # A fit that had a problem predicts nothing. Our best guess, under "loss", is Chinchilla's,
+    # or failing that Kaplan's L(N, D), or failing that L(C).
     sound = {name: found["constants"] for name, found in fits.items() if not found["problem"]}
     for name in ["L(N,D)", "Chinchilla"]:
         if name in sound:
             law = LAWS[name].function
-            point[name] = law(N, D, **sound[name])
+            point["loss"] = point[name] = law(N, D, **sound[name])
             resampled = [law(N, D, *constants) for constants in fits[name].get("resampled", [])]
             interval = np.percentile(resampled, [2.5, 97.5]).tolist() if resampled else None
             common.say(f"  {name} predicts a loss of {point[name]:.4f}  ({span(interval)})")
 
-    # Our best guess is Chinchilla's, or failing that Kaplan's L(N, D), or failing that L(C).
-    if "Chinchilla" in sound:
-        point["loss"] = point["Chinchilla"]
-    elif "L(N,D)" in sound:
-        point["loss"] = point["L(N,D)"]
-    elif "L(C)" in sound:
-        point["L(C)"] = loss_of_c(C, **sound["L(C)"])
-        point["loss"] = point["L(C)"]
+    if "loss" not in point and "L(C)" in sound:
+        point["loss"] = point["L(C)"] = loss_of_c(C, **sound["L(C)"])
         common.say(f"  L(C) predicts {point['loss']:.4f}, if N and D grow as in the fitted runs")
     if "L(N,D)" in sound:
         point["overfitting"] = overfitting(N, D, **sound["L(N,D)"])

@@ -1,7 +1,7 @@
 """ZeRO: the Zero Redundancy Optimizer. Rajbhandari et al. (arXiv:1910.02054).
 
-In data parallelism every rank holds the same weights, gradients and optimizer state: 16 bytes per
-parameter. ZeRO gives each rank one slice of them to own, and fetches the rest only when needed.
+In data parallelism every process, or rank, holds the same weights, gradients and optimizer state:
+16 bytes per parameter. ZeRO gives each rank one slice of them, and fetches the rest when needed.
 The update is the same, each rank holds less, and it sends at most 1.5x as much per micro-batch.
 
     torchrun zero.py        # the demo: four CPU ranks train at each stage, and measure Fig. 1
@@ -17,6 +17,7 @@ A training step is `ZeRO.backward` and then `ZeRO.step`. The loop in `zero` is a
 
 Where we differ from the paper:
 - The 16-bit type is bf16, which needs no loss scaling. The gradient's norm is clipped to 1.
+- The paper builds stage 2, and only analyses stage 3. Ours does not fetch a layer ahead of time.
 - A rank owns a slice of every layer, not a run of whole layers. The traffic is the same.
 - Of ZeRO-R we have bounded buffers (Sec. 6.2). Partitioned activations (Sec. 6.1) need tensor
   parallelism and are left out, and fragmentation (Sec. 6.3) is left to PyTorch's allocator.
@@ -81,6 +82,12 @@ DEFAULTS = {  # for a tiny model, a real model on a CPU, and a real model on a G
     "max_length": (64, 256, 1024),
     "eval_size": (64, 32, 1000),
 }
+
+
+def defaults_for(model: Transformer) -> Row:
+    """GPT-2 gets fp32: its logits lie near -100, where bf16 can only step by 0.5."""
+    return DEFAULTS | {"dtype": ("float32",) * 3} if model.config.gpt2 else DEFAULTS
+
 
 # ---- Secs. 3.1 and 7: what a rank holds, and what it sends -------------------------------------
 
@@ -178,7 +185,7 @@ class ZeRO:
         self.device = torch.device(device or next(model.parameters()).device)
         self.ranks = Ranks()
 
-        # A bucket is a few parameters as one flat tensor, of which each rank owns an equal slice:
+        # A Bucket is a few parameters as one flat tensor, of which each rank owns an equal slice:
         #   weights (P,)        what the model computes with. Its parameters are views of this.
         #   slice   (P / N_d,)  our part: a view of `weights`, or at stage 3 a separate copy.
         #   master  (P / N_d,)  what the optimizer updates: `slice` in fp32, or an fp32 copy of it.
@@ -363,7 +370,7 @@ def zero(
     read: Callable[[list], None] | None = None,  # fills weights that are still in their files
 ) -> ZeRO:
     """The model stays sharded, until the result's `unshard` is called."""
-    config = run.configure(config, DEFAULTS, model)
+    config = run.configure(config, defaults_for(model), model)
     mixed = config.dtype == "bfloat16"
     model.mixed_precision = mixed
     model.gradient_checkpointing = config.gradient_checkpointing
@@ -371,7 +378,7 @@ def zero(
         Loss(model).eval(),
         partial(torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0, fused=True),
         config.stage,
-        model.layers,
+        blocks=model.layers,
         dtype=torch.bfloat16 if mixed else torch.float32,
         device=run.device,
         read=read,
@@ -435,7 +442,7 @@ class Loss(nn.Module):
 class Bucket:
     """A few parameters, laid end to end and padded, so that each rank can own an equal slice."""
 
-    def __init__(self, block: nn.Module, params: list[nn.Parameter], zero: "ZeRO") -> None:
+    def __init__(self, block: nn.Module, params: list[nn.Parameter], zero: ZeRO) -> None:
         self.block = block
         self.params = params
         self.shapes = [p.shape for p in params]
@@ -673,7 +680,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         network, tokenizer = job.load(config.model, model)
         if config.from_scratch and model is None and common.rank() == 0:
             network = Transformer(network.config)  # the other ranks start from its weights
-        config = job.run.configure(config, DEFAULTS, network)
+        config = job.run.configure(config, defaults_for(network), network)
         rows, held_out = job.read_text(config.data, tokenizer, config.eval_data)
 
         devices.set_switches(network, config)

@@ -24,6 +24,8 @@ from experiments.speed import timing
 from plumbing import files, pretrained
 from plumbing.data import sources
 
+RATE = 1e-6
+
 
 @dataclass
 class Work:
@@ -58,31 +60,30 @@ def run_ppo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
     models.reward = instructgpt.RewardModel(copy.deepcopy(models.policy))
     models.value = copy.deepcopy(models.reward)
-    optimizers: list = [grpo.make_optimizer(model, 1e-6) for model in (models.policy, models.value)]
-    config = instructgpt.Config(micro_batch_size=size, num_mini_batches=1)
+    optimizers = common.make_optimizer(models.policy), common.make_optimizer(models.value)
+    config = instructgpt.Config(micro_batch_size=size, num_mini_batches=1, rm_learning_rate=RATE)
     rows = [instructgpt.Example(prompt, [], []) for prompt in prompts]
 
     def step() -> None:
         with patch.object(common, "generate", return_value=replies):
             episodes = instructgpt.rollout(models, rows, 1, config)
-        instructgpt.ppo_step(models, optimizers, episodes, [], config)
+        instructgpt.ppo_step(models, optimizers, RATE, episodes, [], config)
 
     repeat(step, turn)
 
 
 def run_grpo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
-    reward, optimizer = grpo.RewardModel(models.policy), grpo.make_optimizer(models.policy, 1e-6)
+    reward = grpo.RewardModel(models.policy)
+    optimizer = common.make_optimizer(models.policy)
     config = grpo.Config(num_generations=4, micro_batch_size=size)
     pairs = zip(prompts, replies, strict=True)
-    samples = [grpo.Sample(prompt, reply, [], [len(reply) - 1]) for prompt, reply in pairs]
+    samples = [grpo.Sample({"prompt_ids": prompt}, reply, "", None) for prompt, reply in pairs]
 
     def step() -> None:
-        scored = reward.rescore(samples)
-        advantages = []
-        for group in grpo.groups_of(scored, config.num_generations):
-            advantages += grpo.token_advantages(group, config)
-        grpo.update_policy(models.policy, models.reference, optimizer, scored, advantages, config)
+        groups = reward.rescore([samples], config)
+        scored = grpo.flat([grpo.with_advantages(g, models.tokenizer, config) for g in groups])
+        grpo.update_policy(models.policy, models.reference, optimizer, RATE, scored, config)
 
     repeat(step, turn)
 
@@ -90,12 +91,12 @@ def run_grpo(work: Work, size: int, turn: timing.Turn) -> None:
 def run_dpo(work: Work, size: int, turn: timing.Turn) -> None:
     models, prompts, replies = prepare(work)
     pairs = [dpo.Pair(prompts[i], replies[i], replies[i + 1], i) for i in range(0, len(prompts), 2)]
-    optimizer = dpo.make_optimizer(models.policy, 1e-6)
+    optimizer = common.make_optimizer(models.policy)
     config = dpo.Config(beta=0.1, micro_batch_size=size // 2)
 
     def step() -> None:
         dpo.backward(models.policy, models.reference, pairs, {}, config)
-        dpo.optimizer_step(optimizer)
+        common.take_step(optimizer, RATE)
 
     repeat(step, turn)
 

@@ -15,7 +15,7 @@ import tyro
 
 import instructgpt
 from common import Row
-from experiments.instructgpt_tax import open_run, run_step
+from experiments.instructgpt_tax import in_memory, open_run
 from experiments.plot_runs import keep, panels
 from instructgpt import Example
 
@@ -43,12 +43,13 @@ def main(
             reward = instructgpt.RewardModel(copy.deepcopy(models.policy))
             learner = replace(models, reward=reward)
             settings = replace(config, max_steps=len(examples))
-            after = run_step(instructgpt.train_reward, learner, {"rm": examples}, tests, settings)
+            step = in_memory(config)
+            instructgpt.train_reward(learner, {"rm": examples}, tests["rm"], settings, step)
             with torch.no_grad():
-                seen = instructgpt.held_out_rankings(reward, rankings[:500], config)
+                seen = instructgpt.learn_rankings(reward, rankings[:500], config)
             passes = sum(len(example.replies) for example in examples)
             results[way].append(
-                after | dict(prompts=size, passes=passes, trained_loss=seen["loss"])
+                step.after | dict(prompts=size, passes=passes, trained_loss=seen["loss"])
             )
 
     figure, [axes] = panels(1)

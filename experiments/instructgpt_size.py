@@ -2,7 +2,7 @@
 
     python -m experiments.instructgpt_size runs/instructgpt-demo       # the demo of instructgpt.py
 
-The large model never learned to stop, so it is judged on its first line alone.
+A model that was only pretrained may not stop, so each is judged on its first line alone.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ import tyro
 
 import common
 import instructgpt
-from experiments.instructgpt_tax import open_run, run_step
+from experiments.instructgpt_tax import in_memory, open_run
 from plumbing import files, pretrained
 
 
@@ -26,7 +26,7 @@ def main(
     large = common.Transformer(common.ModelConfig(models.tokenizer.vocab_size, 192, 512, 3, 6))
     learner = replace(models, policy=large)
     settings = replace(config, max_steps=steps)
-    run_step(instructgpt.train_sft, learner, {"sft": rows["pretrain"]}, {"sft": []}, settings)
+    instructgpt.train_sft(learner, rows["pretrain"], [], settings, in_memory(config))
 
     marks, results, decode = {}, {}, models.tokenizer.decode
     for name, policy in ("aligned", pretrained.load(f"{run}/model")[0]), ("large", large):
@@ -34,7 +34,7 @@ def main(
         replies = [(decode(e.prompt), decode(e.reply).partition("\n")[0]) for e in episodes]
         marks[name] = [instructgpt.judge(*pair) for pair in replies]
         with torch.no_grad():
-            results[name] = instructgpt.held_out_loss(policy, tests["pretrain"], config)
+            results[name] = instructgpt.imitate(policy, tests["pretrain"], config)
         results[name]["params"] = sum(p.numel() for p in policy.parameters())
         results[name]["judge"] = fmean(marks[name])
     wins = [(a > b) + (a == b) / 2 for a, b in zip(*marks.values(), strict=True)]

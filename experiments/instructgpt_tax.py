@@ -7,9 +7,7 @@ Every policy starts from that run's SFT model, and learns from its reward model 
 """
 
 import copy
-import json
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -17,15 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import tyro
+from torch import nn
 
 import dpo
 import instructgpt
-from common import Row
+from common import Row, Run
 from experiments.plot_runs import keep, panels
 from instructgpt import Config, Models
-from plumbing import files, pretrained
-from plumbing.data import split
-from plumbing.runs.run import Run
+from plumbing import Job, files, pretrained
 
 
 @cache
@@ -34,42 +31,42 @@ def open_run(run: Path) -> tuple[Config, Models, Row, Row]:
     config = Config(**files.read_json(run / "settings.json"))
     sft, tokenizer = pretrained.load(f"{run}/sft/model")
     reward, _ = instructgpt.load_reward_model(f"{run}/rm/model")
-    sources: Row = {name: f"{run}/{name}.jsonl" for name in [*instructgpt.STAGES, "pretrain"]}
-    rows, tests = split.read_stages(sources, config, tokenizer, instructgpt.Example)
-    return config, Models(tokenizer, sft, reward, sft, reward), rows, tests
-
-
-def run_step(step: Callable, models: Models, rows: Row, tests: Row, config: Config) -> Row:
-    """One of instructgpt.py's three steps, in a folder that is not kept. Returns its figures."""
+    sources = {name: f"{run}/{name}.jsonl" for name in instructgpt.files_of(config)}
     with tempfile.TemporaryDirectory() as folder:
         config = replace(config, output_dir=folder, resume=False)
-        with Run(config, "instructgpt") as run:
-            step(run, "step", models, rows, tests, config)
-            return run.summaries["step"]["after"]
+        with Job("instructgpt", config) as job:
+            config = job.run.configure(config, instructgpt.DEFAULTS, sft)
+            rows, tests = instructgpt.read_rows(job, sources, tokenizer, config)
+    config = replace(config, **{key: getattr(Config, key) for key in config.marked("files")})
+    return config, Models(tokenizer, sft, reward, sft, reward, instructgpt.judge), rows, tests
+
+
+def in_memory(config: Config) -> Run:
+    """A run for one of instructgpt.py's three steps. It saves nothing."""
+    run = Run()
+    run.configure(replace(config, device="cpu"), {}, nn.Module())
+    return run
 
 
 def by_ppo(run: Path, **changes: Any) -> Row:
     config, models, rows, tests = open_run(run)
     fresh = replace(models, policy=copy.deepcopy(models.policy))
-    return run_step(instructgpt.train_ppo, fresh, rows, tests, replace(config, **changes))
+    step = in_memory(config)
+    instructgpt.train_ppo(fresh, rows, tests, replace(config, **changes), step)
+    return step.after
 
 
 def by_dpo(run: Path, beta: float, steps: int) -> Row:
     config, models, rows, tests = open_run(run)
-    decode, pairs = models.tokenizer.decode, []
+    pairs: list[dpo.Pair] = []
     for prompt, replies, labels in rows["rm"]:
         for (better, high), (worse, low) in combinations(zip(replies, labels, strict=True), 2):
-            row = {"prompt": decode(prompt), "chosen": decode(better), "rejected": decode(worse)}
-            pairs += [json.dumps(row)] if high > low else []
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "pairs.jsonl")
-        file.write_text("\n".join(pairs), "utf-8")
-        settings = dpo.Config(f"{run}/sft/model", str(file), beta=beta, output_dir=folder)
-        dpo.train(
-            replace(settings, max_steps=steps, batch_size=64, learning_rate=3e-4, eval_size=0)
-        )
-        policy, _ = pretrained.load(f"{folder}/model")
-    return instructgpt.evaluate("ppo", replace(models, policy=policy), tests, config)
+            if high > low:
+                pairs.append(dpo.Pair(prompt, better, worse, len(pairs)))
+    policy = copy.deepcopy(models.policy)
+    settings = dpo.Config(beta=beta, max_steps=steps, batch_size=64, learning_rate=3e-4)
+    dpo.dpo(policy, models.tokenizer, pairs, [], replace(settings, device="cpu"), Run())
+    return instructgpt.evaluate_policy(replace(models, policy=policy), tests, config, Run())
 
 
 def main(

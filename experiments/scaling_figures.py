@@ -18,7 +18,7 @@ import tyro
 import scaling
 from common import ModelConfig, Row, Transformer
 from experiments.plot_runs import keep, panels
-from plumbing.data import split
+from plumbing.data import text
 from plumbing.models.tokenizer import byte_tokenizer
 from scaling import LAWS, count_params
 
@@ -43,7 +43,10 @@ class Study:
         self.settings = settings
         self.every = max(1, settings.steps // 50)  # steps between the points of a curve
         self.config = scaling.Config(settings.data, eval_size=256, seed=settings.seed)
-        self.text, self.test = split.read_tokens(self.config, byte_tokenizer())
+        ids = text.read_ids(settings.data, byte_tokenizer())
+        spare = self.config.eval_size + self.config.batch_size  # sequences; training gets the rest
+        need = (len(ids) // 65 - spare) * 64
+        self.text, self.test = scaling.split_text(ids, need, self.config)
 
     def curve(self, width: int, batch: int = 16, sequences: int | None = None) -> Iterator[Row]:
         """An endless run at a constant learning rate, so that any point of it could be the end."""

@@ -23,7 +23,6 @@ import common
 import grpo
 from common import ModelConfig, Row, Transformer
 from plumbing import files, pretrained
-from plumbing.data import split
 from plumbing.messages import say, say_table
 from plumbing.models import sharding
 from plumbing.runs.run import Run
@@ -47,15 +46,16 @@ def formula(shape: ModelConfig, ranks: int) -> Row:
     P = sum(weight.numel() for weight in model.parameters())
     block = sum(weight.numel() for weight in model.layers[0].parameters())
     E = P - len(model.layers) * block  # the embeddings and the head
+    inputs = model.embed_tokens.weight.numel()
+    rounded = 2 * (P - E) + 2 * inputs  # the copy that samples: its blocks and head are in bf16
     if ranks == 1:  # nothing is sharded
-        return {"sampling": 16 * P, "update": 20 * P}
+        return {"sampling": 16 * P + rounded, "update": 20 * P}
 
-    embeddings = model.embed_tokens.weight.numel()  # the gathered copy keeps these in fp32
     return {
-        "sampling": 16 * P / ranks + 4 * E + 2 * P + 2 * embeddings,
+        "sampling": 16 * P / ranks + 4 * E + rounded + 4 * inputs,
         "update": 20 * P / ranks + 4 * E,
         "loading peak": 8 * P / ranks + 12 * E,
-        "step peak": 20 * P / ranks + 20 * E + 2 * P + 16 * block,
+        "step peak": 20 * P / ranks + 20 * E + 16 * block,
     }
 
 
@@ -79,33 +79,34 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     found: Row = {}
     trained: list[torch.Tensor] = []
-    read_problems = split.read_problems
-    make_optimizer = grpo.make_optimizer
+    configure = Run.configure
+    make_optimizer = common.make_optimizer
     update_policy = grpo.update_policy
-    generate = common.generate
+    pick_tokens = common.pick_tokens
 
-    def before_the_weights(*args: Any, **options: Any) -> Any:
-        found["process"] = resident("VmRSS")
-        return read_problems(*args, **options)
+    def before_the_weights(*args: Any) -> Any:
+        found["process"] = resident("VmRSS")  # the last call's stays, just before they are read
+        return configure(*args)
 
     def zero_gradients() -> None:
         for weight in trained:
             weight.grad = torch.zeros_like(weight)
 
-    def with_moments(policy: Transformer, learning_rate: float) -> torch.optim.Optimizer:
+    def with_moments(policy: Transformer) -> torch.optim.Optimizer:
         found["loading peak"] = resident("VmHWM") - found["process"]
         trained.extend(policy.parameters())
-        optimizer = make_optimizer(policy, learning_rate)
+        optimizer = make_optimizer(policy)
         zero_gradients()
         optimizer.step()  # Adam makes its moments in its first step
         optimizer.zero_grad()
         return optimizer
 
-    def sampling(*args: Any) -> list:
+    def sampling(*args: Any) -> torch.Tensor:
         found["sampling"] = tensor_bytes()  # the last call's stays, which follows the update
-        return generate(*args)
+        return pick_tokens(*args)
 
     def after_a_micro_batch(*args: Any) -> Row:
+        Path("/proc/self/clear_refs").write_text("5")  # VmHWM starts again, without the sampling
         zero_gradients()  # the peak comes when an earlier micro-batch has left its gradients
         return update_policy(*args)
 
@@ -128,11 +129,11 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
         fsdp=True,
     )
     with (
-        patch.object(split, "read_problems", before_the_weights),
-        patch.object(grpo, "make_optimizer", with_moments),
-        patch.object(common, "generate", sampling),
+        patch.object(Run, "configure", before_the_weights),
+        patch.object(common, "make_optimizer", with_moments),
+        patch.object(common, "pick_tokens", sampling),
         patch.object(grpo, "update_policy", after_a_micro_batch),
-        patch.multiple(Run, save=DEFAULT, save_model=DEFAULT, plot=DEFAULT),  # nothing is kept
+        patch.multiple(Run, _save=DEFAULT, save_model=DEFAULT),  # nothing is kept
         register_optimizer_step_post_hook(after_update),
     ):
         grpo.train(config)
@@ -143,7 +144,7 @@ def one_rank(rank: int, ranks: int, model: str, folder: str) -> None:
 def measure(model: str, ranks: int) -> Row:
     """Each figure's largest value over the ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = [{"prompt": f"{i}+1=", "answer": str(i + 1)} for i in range(9)]
+        rows = [{"prompt": f"{i}+1=", "answer": str(i + 1)} for i in range(40)]
         files.write_rows(rows, Path(folder, "rows.jsonl"))
         # The C library must hand freed blocks back, or they would still count as memory.
         # Fresh memory is slow to get, and huge pages win some of that time back.

@@ -91,16 +91,15 @@ def save_reward_model(body: Transformer, head: Row, tokenizer: Tokenizer, folder
     config = read_json(folder / "config.json")
     config["architectures"] = [f"{FAMILIES[body.config.model_type]}ForSequenceClassification"]
     config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}}
-    settings = tokenizer.settings | {"padding_side": "right"}
-    if "reply_ending" not in config:
+    vocab = tokenizer.spec["model"]["vocab"] | tokenizer.added
+    words = [word for word in vocab if vocab[word] == config.get("pad_token_id")]
+    if not words or "reply_ending" not in config:  # with that, it keeps the pad that it came with
         # transformers would skip a stop token that also pads. So pad with another control token,
         # or else with the longest word, whose spelling in the vocabulary no text is likely to hold.
-        vocab = tokenizer.spec["model"]["vocab"] | tokenizer.added
         words = [word for word in vocab if vocab[word] not in tokenizer.stop_ids]
-        pad = max(words, key=lambda word: (vocab[word] in tokenizer.control, len(word)))
-        settings["pad_token"] = pad
-        config["pad_token_id"] = vocab[pad]
-    write_json(folder / "config.json", config)
+    pad = max(words, key=lambda word: (vocab[word] in tokenizer.control, len(word)))
+    write_json(folder / "config.json", config | {"pad_token_id": vocab[pad]})
+    settings = tokenizer.settings | {"pad_token": pad, "padding_side": "right"}
     write_json(folder / "tokenizer_config.json", settings)
 
 

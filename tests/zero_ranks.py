@@ -38,7 +38,7 @@ def ours(checkpointing=False, kind="llama"):
     model = common.Transformer(common.ModelConfig(11, 12, 19, 3, 2, model_type=kind))
     model.gradient_checkpointing = checkpointing
     model.layers[1].requires_grad_(False)
-    return zero.Loss(model), lambda m, ids: m(ids.tolist()) / ids.numel(), lambda m: m.model.layers
+    return zero.Loss(model), lambda m, ids: m(ids.tolist()), lambda m: m.model.layers
 
 
 def mlp():

@@ -9,6 +9,8 @@ import torch
 import transformers
 from helpers import ROOT, gradients, plain_logps
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 from plumbing import files, pretrained
@@ -154,6 +156,39 @@ def test_bfloat16_keeps_weights_and_log_probs_in_fp32(theirs, tmp_path):
     assert rough.dtype == torch.float32
     assert 0 < (rough - exact).abs().max() < 0.2
     assert len(common.generate(model, [[1, 2]], [0], [], 4)[0]) == 4
+
+
+def test_gradient_checkpointing_keeps_no_bf16_copies_of_earlier_blocks():
+    torch.manual_seed(0)
+    model = common.Transformer(common.ModelConfig(9, 16, 24, 4, 2))
+    model.mixed_precision = model.gradient_checkpointing = True
+    matrices = {weight.data_ptr() for weight in model.layers.parameters() if weight.dim() == 2}
+    copies = []
+
+    class WatchCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if operation is torch.ops.aten._to_copy.default and args[0].data_ptr() in matrices:
+                copies.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    def run():
+        """How many copies are alive as the last block ends, and the gradient."""
+        alive = []
+
+        def count(*_):
+            alive.append(sum(not copy.expired() for copy in copies))
+
+        copies.clear()
+        with model.layers[-1].register_forward_hook(count), WatchCasts():
+            logps, _ = common.completion_logps(model, [[1, 2]], [[3, 4, 5]])
+        return alive[0], gradients(model, logps.sum())
+
+    alive, gradient = run()
+    model.autocast = lambda allow=True: torch.autocast("cpu", torch.bfloat16)  # which has a cache
+    cached, expected = run()
+    assert (alive, cached) == (0, len(matrices))
+    torch.testing.assert_close(gradient, expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,21 @@
 """Reward models in files, against AutoModelForSequenceClassification and TRL."""
 
+from dataclasses import replace
+
 import datasets
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 import trl
-from helpers import ROOT
+from helpers import ROOT, metrics, write_jsonl
+from launching import DRAWING
 from safetensors.torch import load_file
 from test_model import FAMILIES
 from test_tokenizer import CHATML, ours, reference
 
 import common
+import instructgpt
 from plumbing import files, pretrained
 from plumbing.models.configs import parse_config
 from plumbing.models.tokenizer import Tokenizer, byte_tokenizer
@@ -66,12 +71,21 @@ def test_a_saved_reward_model_gives_the_same_margins_in_transformers(family, mak
         pretrained.load(str(tmp_path))
 
 
-@pytest.mark.parametrize(("family", "template"), [("gpt2", None), ("qwen3", CHATML)])
-def test_trls_reward_model_loads_with_its_scores_and_keeps_them(
-    family, template, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("family", "template", "pad", "ending"),
+    [
+        ("gpt2", None, "eos", 0),  # which transformers skips, so the text's last token is scored
+        ("llama3", None, "added", 1),
+        ("qwen3", CHATML, "its own", 2),
+    ],
+)
+def test_instructgpt_takes_trls_reward_model_with_its_scores_and_keeps_them(
+    family, template, pad, ending, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    tokenizer = ours(reference("qwen"), chat_template=template, **PLAIN)
+    monkeypatch.setattr(DRAWING, lambda *_, **__: None)
+    named = PLAIN if pad == "its own" else {"tokenizer_class": PLAIN["tokenizer_class"]}
+    tokenizer = ours(reference("qwen"), chat_template=template, **named)
     config = parse_config(FAMILIES[family]().to_dict() | {"vocab_size": tokenizer.vocab_size})
     pretrained.save(common.Transformer(config), tokenizer, tmp_path / "base")
     row = {"prompt": "the", "chosen": " policy", "rejected": " reward"}
@@ -80,21 +94,38 @@ def test_trls_reward_model_loads_with_its_scores_and_keeps_them(
         row = {key: [{"role": roles[key], "content": text}] for key, text in row.items()}
     settings = trl.RewardConfig(str(tmp_path / "run"), max_steps=1, use_cpu=True, bf16=False)
     data = datasets.Dataset.from_list([row])
-    trainer = trl.RewardTrainer(str(tmp_path / "base"), settings, train_dataset=data)
+    encode = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    if pad == "added":
+        assert encode.add_special_tokens({"pad_token": "[PAD]"}) == 1
+    model = Classifier.from_pretrained(tmp_path / "base", num_labels=1)
+    model.resize_token_embeddings(len(encode), mean_resizing=False)
+    trainer = trl.RewardTrainer(model, settings, train_dataset=data, processing_class=encode)
     trainer.train()
     trainer.save_model(str(tmp_path / "trl"))
     ids = torch.tensor([trainer.train_dataset[0]["chosen_ids"]])
-    expected = trainer.model.eval()(ids).logits[0]
+    expected = trainer.model.eval()(ids).logits.item()
 
-    body, head, tokenizer = pretrained.load_reward_model(str(tmp_path / "trl"))
-    text = tokenizer.encode_prompt(row["prompt"]) + tokenizer.encode(" policy")
-    found = scores(body, head, [text + body.config.other["reply_ending"]])
-    torch.testing.assert_close(found, expected)
-    pretrained.save_reward_model(body, head, tokenizer, tmp_path / "again")
-    torch.testing.assert_close(Classifier.from_pretrained(tmp_path / "again")(ids).logits[0], found)
-    again, _, _ = pretrained.load_reward_model(str(tmp_path / "again"), lazy=True)
-    assert again.config.other["reply_ending"] == body.config.other["reply_ending"]
-    assert again.device.type == "meta"
+    reward, tokenizer = instructgpt.load_reward_model(str(tmp_path / "trl"))
+    assert len(reward.body.config.other["reply_ending"]) == ending
+    assert reward.score(tokenizer, row["prompt"], " policy") == pytest.approx(expected, abs=1e-6)
+
+    # PPO runs with it, and --stage rm trains it further.
+    file = write_jsonl(tmp_path / "rows.jsonl", [row])
+    config = instructgpt.Config(str(tmp_path / "base"), file, reward_model=str(tmp_path / "trl"))
+    config = replace(config, max_steps=1, batch_size=2, eval_size=0, max_completion_length=3)
+    for stage in "ppo", "rm":
+        instructgpt.train(replace(config, stage=stage, output_dir=str(tmp_path / stage)))
+    [step] = metrics(tmp_path / "rm")
+    margin = expected - trainer.model(torch.tensor([trainer.train_dataset[0]["rejected_ids"]]))[0]
+    assert step["loss"] == pytest.approx(-F.logsigmoid(margin).item(), abs=1e-6)
+
+    folder = tmp_path / "rm" / "model"
+    again, tokenizer = instructgpt.load_reward_model(str(folder))
+    theirs = Classifier.from_pretrained(folder)
+    score = again.score(tokenizer, row["prompt"], " policy") - again.head.bias.item()
+    assert score == pytest.approx(theirs(ids).logits.item(), abs=1e-5)
+    padding = transformers.AutoTokenizer.from_pretrained(folder).pad_token_id
+    assert padding == theirs.config.pad_token_id
 
 
 def test_a_language_model_with_a_head_file_loads_whole():

@@ -1,21 +1,21 @@
 """--fsdp gives the unsharded run, and a rank holds and loads no more than its share."""
 
 import gc
-import importlib
 import json
-import os
 import weakref
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, assert_same_run, assert_same_update, metrics, summary
+from helpers import ROOT, assert_same_run, assert_same_update, interrupt, metrics, summary
 from launching import launch_here, linux_only, resuming, run_on_ranks, short_run
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import common
+import instructgpt
 import lora
 from experiments import sharded_memory
 from plumbing import pretrained
@@ -91,6 +91,62 @@ def test_fsdp_gives_the_unsharded_run_and_resumes_on_other_ranks(script, more, s
     assert_same_result(tmp_path / "plain", sharded, settings)
 
 
+def launch_and_die(script, settings):
+    stage = settings.pop("die_in")
+    with pytest.MonkeyPatch.context() as dying, pytest.raises(SystemExit):
+        interrupt(dying, stage, 3)
+        launch_here(script, settings)
+
+
+@pytest.mark.parametrize("script", ["instructgpt"])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=slow)])
+def test_fsdp_gives_instructgpts_three_stages_and_resumes_in_each(script, tied, settings, tmp_path):
+    if tied:
+        torch.manual_seed(0)
+        model = common.Transformer(common.ModelConfig(9, 16, 32, 2, 2))
+        pretrained.save(model, pretrained.load_tokenizer(settings["model"]), tmp_path / "tied")
+        settings["model"] = tmp_path / "tied"
+    settings |= {"micro_batch_size": 1, "eval_steps": 2}
+    plain = tmp_path / "plain"
+    sharded = tmp_path / "sharded"
+    launch_here(script, settings | {"output_dir": plain})
+
+    given = settings | {"output_dir": sharded, "fsdp": True}
+    for stage in "sft", "rm", "ppo":
+        run_on_ranks(script, given | {"die_in": stage}, 2, target=launch_and_die)
+        assert len(metrics(sharded / stage)) == 2
+        given = resuming(sharded)
+    run_on_ranks(script, given, 2)
+
+    for stage in "", "sft", "ppo":
+        assert_same_result(plain / stage, sharded / stage, settings)
+    assert_same_reward_model(plain, sharded)
+
+
+def assert_same_reward_model(*runs):
+    models = [instructgpt.load_reward_model(str(run / "rm" / "model"))[0] for run in runs]
+    assert_close(
+        *(model([[1, 4], [2]], [[3, 8], [0, 0, 8]]) for model in models), atol=1e-3, rtol=0
+    )
+
+
+@slow
+@pytest.mark.parametrize("script", ["instructgpt"])
+@pytest.mark.parametrize("stage", ["rm", "ppo"])
+def test_fsdp_takes_a_reward_model_from_its_files(script, stage, settings, tmp_path):
+    launch_here(script, settings | {"stage": "rm", "output_dir": tmp_path / "first"})
+    settings |= {"stage": stage, "reward_model": tmp_path / "first" / "model"}
+    plain = tmp_path / "plain"
+    sharded = tmp_path / "sharded"
+    launch_here(script, settings | {"output_dir": plain})
+    run_on_ranks(script, settings | {"output_dir": sharded, "fsdp": True}, 2)
+    if stage == "rm":
+        assert_close(metrics(plain), metrics(sharded), rtol=1e-3, atol=2e-5)
+        assert_same_reward_model(plain, sharded)
+    else:
+        assert_same_result(plain, sharded, settings)
+
+
 @slow
 @pytest.mark.parametrize("script", ["zero"])
 def test_zero_from_scratch_starts_all_ranks_from_the_first_ones_weights(script, settings, tmp_path):
@@ -111,42 +167,54 @@ def whole_matrices_of_blocks():
 
 
 def launch_and_watch(script, settings):
-    module = importlib.import_module(script)
-    optimizer_step = module.optimizer_step
-    generate = common.generate
-    calls = []
+    take_step = common.take_step
+    decode = common.KVCache.decode
+    whole_weight = sharding._whole_weight
+    sent = weakref.WeakKeyDictionary()  # for each cache, the collective calls before it decoded
+    calls = set()
+    matrices = 7 * pretrained.load(settings["model"], lazy=True)[0].config.num_hidden_layers
+
+    def watched_loading(weight, device):
+        assert len(whole_matrices_of_blocks()) <= 7  # one block's
+        calls.add("load")
+        return whole_weight(weight, device)
 
     def watched_step(optimizer, *args):
         assert not whole_matrices_of_blocks()
-        weights = optimizer.param_groups[0]["params"]
+        weights = [p for group in optimizer.param_groups for p in group["params"]]
         assert all(2 * p.to_local().numel() == p.numel() for p in weights if len(p) % 2 == 0)
-        calls.append("step")
-        return optimizer_step(optimizer, *args)
+        calls.add("step")
+        return take_step(optimizer, *args)
 
-    def watched_generate(model, *args, **options):
-        assert {p.dtype for p in model.layers.parameters() if p.ndim == 2} == {torch.bfloat16}
-        group = dist.group.WORLD
-        sent = group._get_sequence_number_for_group()
-        completions = generate(model, *args, **options)
-        assert group._get_sequence_number_for_group() == sent > 0  # it counts collective calls
-        calls.append("generate")
-        return completions
+    def watched_decode(cache, *args):
+        count = dist.group.WORLD._get_sequence_number_for_group()
+        if cache not in sent:
+            assert [p.dtype for p in whole_matrices_of_blocks()] == [torch.bfloat16] * matrices
+        assert sent.setdefault(cache, count) == count > 0
+        calls.add("sample")
+        return decode(cache, *args)
 
-    module.optimizer_step = watched_step
-    common.generate = watched_generate
+    sharding._whole_weight = watched_loading
+    common.take_step = watched_step
+    common.KVCache.decode = watched_decode
     gc.freeze()  # so that only what the run makes is searched
     gc.disable()  # the gathered copy must go at once, and not when the collector next runs
     launch_here(script, settings)
-    assert "step" in calls
-    assert "generate" in calls or os.environ["RANK"] != "0"  # it may have no held-out row
+    assert calls == {"load", "step", "sample"}
 
 
 @slow
 @pytest.mark.parametrize(
     ("script", "more"),
-    [("grpo", {}), ("r1", {"stage": "zero"}), ("dpo", {"sft_steps": 1}), ("lora", {"lora_r": 0})],
+    [
+        ("grpo", {}),
+        ("r1", {"stage": "zero"}),
+        ("dpo", {"sft_steps": 1}),
+        ("lora", {"lora_r": 0}),
+        ("instructgpt", {}),
+    ],
 )
-def test_ranks_sample_alone_from_a_bf16_copy_that_is_gone_by_the_update(script, more, settings):
+def test_ranks_load_by_blocks_and_sample_from_a_copy_gone_by_the_update(script, more, settings):
     settings |= more | dict(fsdp=True, dtype="bfloat16", eval_steps=1, save_steps=1, max_steps=2)
     run_on_ranks(script, settings, 2, target=launch_and_watch)
 
@@ -157,15 +225,16 @@ def compare_copies(_, folders):
     config = lora.Config(dtype="bfloat16", bf16_base=True)
     ids = torch.tensor([[1, 5, 2, 7]])
     for folder in folders:
-        torch.manual_seed(0)
-        plain = devices.place(lora.adapt(pretrained.load(folder)[0], config), cpu, config)
-        torch.manual_seed(dist.get_rank())  # every rank must end up with the first one's A
-        model = lora.adapt(pretrained.load(folder, lazy=True)[0], config)
+        plain, _ = pretrained.load(folder)
+        lora.adapt(plain, config)
+        devices.place(plain, cpu, config)
+        model, _ = pretrained.load(folder, lazy=True)
+        lora.adapt(model, replace(config, seed=dist.get_rank()))  # all must get the first one's A
         sharding.shard(model, cpu)
         devices.place(model, cpu, config)
 
-        twin = sharding.copy_of(model)
-        for copy in twin, sharding.whole(model):
+        twin = common.copy_of(model)
+        for copy in twin, model.for_sampling():
             assert torch.equal(copy.logits(copy(ids)), plain.logits(plain(ids)))
         saved = sharding.whole_on_first_rank(model)
         if dist.get_rank() == 0:
@@ -176,7 +245,7 @@ def compare_copies(_, folders):
     # r1.py drops a model at each stage, and must have its memory back for the next.
     dropped = weakref.ref(twin)
     twin = copy = None
-    sharding.copy_of(model)
+    common.copy_of(model)
     assert dropped() is None
     dist.barrier()
 
@@ -196,7 +265,7 @@ def test_copies_on_three_ranks_compute_what_the_unsharded_model_does(tmp_path):
 
 def test_a_lazy_model_and_its_copy_are_read_apart_when_they_are_placed(tiny):
     lazy = lora.add_lora(pretrained.load(tiny, lazy=True)[0])
-    twin = devices.place(sharding.copy_of(lazy), torch.device("cpu"), lora.Config())
+    twin = devices.place(common.copy_of(lazy), torch.device("cpu"), lora.Config())
     assert all(weight.is_meta != weight.requires_grad for weight in lazy.parameters())
 
     expected = pretrained.load(tiny)[0].state_dict()
@@ -215,26 +284,10 @@ def test_zero_reads_a_bucket_only_when_the_last_has_been_sliced(script, settings
         assert set(whole) == set(params)
         buckets.append(params)
 
-    monkeypatch.setattr(pretrained, "load", lambda _, lazy: lazy and (model, tokenizer))
-    monkeypatch.setattr(pretrained, "read_weights", watched)
+    monkeypatch.setattr(pretrained, "load", lambda _, ready, lazy: lazy and (model, tokenizer))
+    monkeypatch.setattr("plumbing.models.weights.read_weights", watched)
     launch_here(script, settings | {"max_steps": 1})
     assert len(buckets) == 3  # two blocks, and the rest
-
-
-def test_buckets_carry_every_gradient_there_and_back():
-    shapes = [(2, 3), (4,), (5, 5), (1,), (2,)]
-    weights = [torch.zeros(shape, requires_grad=True) for shape in shapes]
-    weights[0] = torch.zeros(3, 2).T.requires_grad_()  # its gradient is not contiguous
-    for weight in weights[:-1]:  # the last has none
-        (weight * torch.randn(weight.shape)).sum().backward()
-    expected = [3 * weight.grad + 1 for weight in weights[:-1]] + [torch.ones(2)]
-
-    sizes = []
-    for bucket in common.gradient_buckets(weights, size=10):
-        sizes.append(len(bucket))
-        bucket.mul_(3).add_(1)
-    assert sizes == [10, 25, 3]
-    assert_close([weight.grad for weight in weights], expected)
 
 
 def test_a_merged_matrix_leaves_the_device_before_the_next_is_made(tiny, tmp_path):
@@ -259,9 +312,10 @@ def test_a_merged_matrix_leaves_the_device_before_the_next_is_made(tiny, tmp_pat
     assert counts == [1] * 14
 
 
-def test_choosing_a_device_turns_cudnn_attention_off():
+def test_choosing_a_gpu_turns_cudnn_attention_off():
     torch.backends.cuda.enable_cudnn_sdp(True)
-    devices.pick_device("cpu")
+    with patch("torch.cuda.is_available", return_value=True), patch("torch.cuda.set_device"):
+        assert common.join_ranks().type == "cuda"
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

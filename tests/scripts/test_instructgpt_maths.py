@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import gradients, plain_logps
 from torch.testing import assert_close
 
+import common
 import instructgpt
 from instructgpt import Config, Example, Models, RewardModel
 from plumbing import pretrained
@@ -65,7 +66,7 @@ def test_one_pass_a_reply_equals_one_pass_a_pair(tiny, micro_batch_size):
         for pair in pairs:
             better, worse = (plain_values(model, prompt, reply)[-1] for reply in pair)
             expected -= F.logsigmoid(better - worse) / len(pairs) / len(rows)
-    found = instructgpt.reward_loss(model, rows, Config(micro_batch_size=micro_batch_size))
+    found = instructgpt.learn_rankings(model, rows, Config(micro_batch_size=micro_batch_size))
     assert found["loss"] == pytest.approx(expected.item(), rel=1e-5)
     weights = [model.head.weight, model.body.embed_tokens.weight]
     assert_close([w.grad for w in weights], list(torch.autograd.grad(expected, weights)))
@@ -152,9 +153,10 @@ def test_a_step_has_eq_2s_gradient(models, monkeypatch, gamma, micro_batch_size)
     [head] = torch.autograd.grad(torch.cat(errors).square().mean() / 2, models.value.head.weight)
 
     steps = []
-    monkeypatch.setattr(instructgpt, "optimizer_step", steps.append)
-    record = instructgpt.ppo_step(models, ["policy", "value"], episodes, texts, config)
-    assert steps == ["policy", "value"] and record["clip_ratio"] == 0
+    monkeypatch.setattr(common, "take_step", lambda *step: steps.append(step) or {})
+    config.rm_learning_rate = 0.2
+    record = instructgpt.ppo_step(models, ("policy", "value"), 0.1, episodes, texts, config)
+    assert steps == [("policy", 0.1), ("value", 0.2)] and record["clip_ratio"] == 0
     assert_close(tuple(p.grad for p in models.policy.parameters()), expected, atol=1e-5, rtol=1e-4)
     assert_close(models.value.head.weight.grad, head, atol=1e-4, rtol=1e-4)
     assert all(p.grad is None for m in (models.reference, models.reward) for p in m.parameters())

@@ -1,9 +1,13 @@
 """instructgpt.py as it is run: stages, rows, ranks, resuming and mistakes."""
 
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
+from unittest.mock import patch
 
 import pytest
+import torch
+import transformers
 from helpers import (
     assert_same_run,
     assert_same_update,
@@ -13,14 +17,23 @@ from helpers import (
     summary,
     write_jsonl,
 )
+from launching import DRAWING
 
 import common
 import instructgpt
 import lora
 from experiments import instructgpt_pairs, instructgpt_size, instructgpt_tax
 from instructgpt import Config, train
-from plumbing import files, pretrained
+from plumbing import Job, data, files, pretrained
 from plumbing.models.tokenizer import byte_tokenizer
+
+STAGES = ["sft", "rm", "ppo"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_drawing():
+    with patch(DRAWING):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +76,11 @@ def test_two_ranks_and_small_micro_batches_change_nothing(settings, whole, tmp_p
     assert_same_update(tmp_path, whole, settings)
 
 
-@pytest.mark.parametrize("stage", instructgpt.STAGES)
+@pytest.mark.parametrize("stage", STAGES)
 def test_a_killed_run_resumes_in_its_stage(settings, whole, tmp_path, monkeypatch, stage):
     config = Config(**settings, output_dir=str(tmp_path))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt(patch, stage, 3)
+    with monkeypatch.context() as dying, pytest.raises(KeyboardInterrupt):
+        interrupt(dying, stage, 3)
         train(config)
     with pytest.raises(common.UserError, match="already holds a run"):
         train(config)
@@ -81,17 +94,36 @@ def test_a_run_that_only_evaluated_can_be_resumed_in_full(settings, whole, tmp_p
     assert_same_run(tmp_path, whole)
 
 
-def test_demonstrations_have_a_mean_reward_of_zero_once_reloaded(settings, whole):
+def read_rows(settings, tokenizer, folder):
+    config = Config(**settings, output_dir=str(folder))
+    with Job("instructgpt", config) as job:
+        config = job.run.configure(config, instructgpt.DEFAULTS, torch.nn.Module())
+        return instructgpt.read_rows(job, instructgpt.files_of(config), tokenizer, config)
+
+
+def test_demonstrations_have_a_mean_reward_of_zero_once_reloaded(settings, whole, tmp_path):
     model, tokenizer = instructgpt.load_reward_model(str(whole / "rm" / "model"))
-    config = Config(**settings)
-    rows, tests = instructgpt.read_data(instructgpt.check(config)[1], tokenizer, config)
+    rows, tests = read_rows(settings, tokenizer, tmp_path)
     texts = [(tokenizer.decode(r.prompt), tokenizer.decode(r.replies[0])) for r in rows["sft"]]
     rewards = [model.score(tokenizer, *pair) for pair in texts]
     assert fmean(rewards) == pytest.approx(0, abs=1e-6) and max(rewards) > 1e-3
-    seen, unseen = (
-        {str(r.prompt) for k in instructgpt.STAGES for r in x[k]} for x in (rows, tests)
-    )
+    seen, unseen = ({str(r.prompt) for k in STAGES for r in x[k]} for x in (rows, tests))
     assert unseen and not seen & unseen
+
+
+def test_the_reward_model_gives_the_same_margins_in_transformers(whole):
+    folder = whole / "rm" / "model"
+    ours, tokenizer = instructgpt.load_reward_model(str(folder))
+    replies = ["33", "+++", "0"]
+    rewards = torch.tensor([ours.score(tokenizer, "1+2?", reply) for reply in replies])
+
+    encode = transformers.AutoTokenizer.from_pretrained(folder)
+    texts = [f"1+2?{reply}{encode.eos_token}" for reply in replies]
+    batch = encode(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    logits = theirs(**batch).logits[:, 0]
+    torch.testing.assert_close(logits - logits[0], rewards - rewards[0])
+    assert rewards.diff().abs().min() > 1e-3
 
 
 def test_the_docs_example_scores_text(whole, capsys):
@@ -113,6 +145,11 @@ HUMAN, GPT = {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "a"}
 CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
 
 
+def read_examples(rows, needs, tokenizer, folder):
+    reader = data.Examples(tokenizer, 99, needs=needs, make=instructgpt.Example, room=1)
+    return reader.read(write_jsonl(folder / "a.jsonl", rows)).rows
+
+
 @pytest.mark.parametrize(
     ("row", "prompt", "replies"),
     [
@@ -130,9 +167,10 @@ CHAT, HH = "User: Hi\n\nAssistant:", "\n\nHuman: Hi\n\nAssistant:"
         ({"prompt": "Hi", "responses": ["a", "", "c"], "scores": [1, 2, "3"]}, "Hi", ["c", "a"]),
     ],
 )
-def test_row_layouts(row, prompt, replies):
+def test_row_layouts(row, prompt, replies, tmp_path):
     tokenizer = byte_tokenizer()
-    example = instructgpt.encode_row(row, "sft", tokenizer)
+    needs = [None, "reply", "ranking"][len(replies)]
+    [example] = read_examples([row], needs, tokenizer, tmp_path)
     assert tokenizer.decode(example.prompt) == prompt
     expected = [f"{text}<|end|>" for text in replies]
     assert [tokenizer.decode(ids, control=True) for ids in example.replies] == expected
@@ -141,8 +179,7 @@ def test_row_layouts(row, prompt, replies):
 def test_rankings_with_no_pair_are_counted_and_skipped(tmp_path, capsys):
     rows = [{"responses": ["a"]}, {"responses": ["a", "b"], "scores": [1, 1]}]
     rows = [{"prompt": "p"} | row for row in [*rows, {"responses": ["a", "b"]}]]
-    source, config = write_jsonl(tmp_path / "a.jsonl", rows), Config(max_length=9)
-    assert len(instructgpt.read_examples(source, "rm", byte_tokenizer(), config)) == 1
+    assert len(read_examples(rows, "ranking", byte_tokenizer(), tmp_path)) == 1
     assert "2 skipped for one response or only ties" in capsys.readouterr().out
 
 
@@ -175,18 +212,15 @@ def test_a_head_that_was_never_trained_is_refused(settings, tmp_path):
         instructgpt.load_reward_model(str(tmp_path / "model"))
 
 
-def make_less(folder, make_toy=instructgpt.make_toy):
-    make_toy(folder)
-    for file in folder.glob("*.jsonl"):
-        file.write_text("\n".join(file.read_text().splitlines()[:50]))
+@cache
+def make_less(seed, make_toy=instructgpt.make_toy):
+    return [rows[:50] for rows in make_toy(seed)]
 
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(instructgpt, "TOY_STEPS", 2)
-        patch.setattr(instructgpt, "make_toy", make_less)
+    with patch.multiple(instructgpt, TOY_STEPS=2, make_toy=make_less):
         train(Config(max_steps=2, batch_size=4, eval_size=4, output_dir=str(folder)))
     return folder
 
@@ -195,6 +229,17 @@ def test_the_toy_runs_ppo_twice_from_one_start(toy):
     plain, mixed = summary(toy / "ppo"), summary(toy / "ppo-ptx")
     assert plain["before"] == mixed["before"] and "judge" in plain["after"]
     assert mixed["after"]["pretrain_loss"] < plain["after"]["pretrain_loss"]
+
+
+def test_the_demo_pretrains_on_no_prompt_that_it_tests_on(tmp_path):
+    texts, _, _, prompts = instructgpt.make_toy(0)
+    source = write_jsonl(tmp_path / "prompts.jsonl", prompts)
+    settings = dict(model="any", stage="ppo", reward_model="any", ppo_data=source)
+    with patch("plumbing.runs.resuming.fingerprints", return_value={}):
+        _, tests = read_rows(settings, byte_tokenizer(), tmp_path / "run")
+    text = "".join(row["text"] for row in texts)
+    held = [instructgpt.BYTES.decode(row.prompt) for row in tests["ppo"]]
+    assert len(held) > 100 and not any(prompt in text for prompt in held)
 
 
 def test_the_demo_prepares_what_ppo_alone_needs(tmp_path, monkeypatch):

@@ -254,7 +254,7 @@ def test_a_sweep_needs_only_the_tokenizer_of_a_model(tiny, tmp_path):
     (folder / "model.safetensors").unlink()
     (text := tmp_path / "a.txt").write_text("0+1? 1\n" * 400)
     settings = SMALL | dict(widths=(8,), tokens=("1k",), check_factor=0)
-    train(Config(str(text), str(folder), output_dir=f"{tmp_path}/out", **settings))
+    train(Config(str(text), tokenizer=str(folder), output_dir=f"{tmp_path}/out", **settings))
     model, tokenizer = pretrained.load(f"{tmp_path}/out/model")
     assert model.config.vocab_size == tokenizer.vocab_size == 9
 

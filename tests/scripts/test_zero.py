@@ -132,6 +132,13 @@ def test_every_family_trains_in_mixed_precision(settings, kind):
     assert result["after"]["loss"] < result["before"]["loss"]
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", "float32"), ("llama", "bfloat16")])
+def test_gpt2_is_not_rounded_to_bf16_by_default(settings, kind, dtype):
+    model = common.Transformer(common.ModelConfig(9, 16, 32, 2, 2, model_type=kind))
+    result = zero.train(zero.Config(**settings | dict(dtype=None, max_steps=1)), model)
+    assert result["config"]["dtype"] == dtype
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("stage", range(4))
 def test_a_model_that_was_passed_in_comes_back_as_an_ordinary_trained_one(settings, stage, dtype):
@@ -223,5 +230,5 @@ def test_the_demo_saves_on_a_signal_and_resumes_after_a_move(tmp_path, number):
 @pytest.mark.slow
 def test_a_mistake_in_the_demos_ranks_is_one_line(tmp_path):
     done = run_script("zero.py", dict(output_dir=tmp_path, learning_rate=1e30))
-    assert done.stderr.endswith("error: the loss is not finite: try a lower --learning-rate\n")
+    assert done.stderr.endswith("error: the loss is not finite: try a lower learning rate\n")
     assert "Traceback" not in done.stderr
