@@ -5,7 +5,7 @@ steps: imitate demonstrations, learn a reward from rankings, and maximise that r
 
     torchrun instructgpt.py     # the demo: a tiny model, with a program in the labellers' place
     torchrun --nproc-per-node 8 instructgpt.py --model Qwen/Qwen2.5-0.5B --sft-data demos.jsonl \\
-        --rm-data rankings.jsonl --ppo-data prompts.jsonl --pretrain-data text.txt
+        --rm-data rankings.jsonl --ppo-data prompts.jsonl --pretrain-data text.txt --batch-size 256
 
     Fig. 2            the three steps            instructgpt
     Step 1            supervised fine-tuning     train_sft                      --stage sft

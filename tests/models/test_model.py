@@ -77,7 +77,7 @@ def test_cached_padded_decoding_matches_one_prompt_at_a_time(theirs, tmp_path):
     seen, logits = [], ours.logits
     ours.logits = lambda states: seen.append(logits(states)) or seen[-1]
     completions = common.generate(ours, prompts, range(4), [], 12, samples=2)
-    decoded = torch.stack(seen, dim=2).flatten(0, 1)
+    decoded = torch.stack(seen, dim=1)
     for i, completion in enumerate(completions):
         expected = theirs(torch.tensor([prompts[i // 2] + completion[:-1]])).logits[0, -12:]
         torch.testing.assert_close(decoded[i], expected, atol=3e-5, rtol=1e-5)

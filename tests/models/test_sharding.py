@@ -147,6 +147,23 @@ def test_fsdp_takes_a_reward_model_from_its_files(script, stage, settings, tmp_p
         assert_same_result(plain, sharded, settings)
 
 
+def launch_small_demo(script, settings):
+    files = [rows[:50] for rows in instructgpt.make_toy(0)]
+    with patch.multiple(instructgpt, TOY_STEPS=2, make_toy=lambda seed: files):
+        launch_here(script, settings)
+
+
+@slow
+def test_fsdp_gives_instructgpts_demo_which_goes_back_to_the_sft_model(tmp_path):
+    settings = dict(max_steps=2, batch_size=4, eval_size=4)
+    plain = tmp_path / "plain"
+    sharded = tmp_path / "sharded"
+    launch_small_demo("instructgpt", settings | {"output_dir": plain})
+    settings |= {"output_dir": sharded, "fsdp": True}
+    run_on_ranks("instructgpt", settings, 2, target=launch_small_demo)
+    assert_same_result(plain, sharded, {"model": plain / "sft" / "model"})
+
+
 @slow
 @pytest.mark.parametrize("script", ["zero"])
 def test_zero_from_scratch_starts_all_ranks_from_the_first_ones_weights(script, settings, tmp_path):
@@ -264,13 +281,11 @@ def test_copies_on_three_ranks_compute_what_the_unsharded_model_does(tmp_path):
 
 
 def test_a_lazy_model_and_its_copy_are_read_apart_when_they_are_placed(tiny):
-    lazy = lora.add_lora(pretrained.load(tiny, lazy=True)[0])
+    lazy, _ = pretrained.load(tiny, lazy=True)
+    lazy.layers[0].requires_grad_(False)  # frozen weights are shared, and so read for both
     twin = devices.place(common.copy_of(lazy), torch.device("cpu"), lora.Config())
-    assert all(weight.is_meta != weight.requires_grad for weight in lazy.parameters())
-
-    expected = pretrained.load(tiny)[0].state_dict()
-    expected |= {name: p for name, p in lazy.named_parameters() if p.requires_grad}
-    assert_close(twin.state_dict(), expected, rtol=0, atol=0)
+    assert all(weight.is_meta == weight.requires_grad for weight in lazy.parameters())
+    assert_close(twin.state_dict(), pretrained.load(tiny)[0].state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("script", ["zero"])

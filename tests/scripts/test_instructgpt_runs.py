@@ -246,8 +246,8 @@ def test_the_demo_prepares_what_ppo_alone_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(instructgpt, "TOY_STEPS", 2)
     monkeypatch.setattr(instructgpt, "make_toy", make_less)
     result = train(Config(stage="ppo", max_steps=2, batch_size=4, output_dir=str(tmp_path)))
-    assert list(result["stages"]) == ["sft", "rm", "ppo", "ppo-ptx"]
-    assert result["before"]["kl"] == 0 != result["after"]["kl"]
+    assert list(result["stages"]) == ["base", "sft", "rm", "ppo", "ppo-ptx"]
+    assert result["stages"]["sft"]["kl"] == 0 != result["after"]["kl"]
 
 
 @pytest.mark.slow

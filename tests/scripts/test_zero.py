@@ -73,14 +73,15 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def test_the_loss_is_that_of_transformers_on_the_last_tenth(settings):
-    out = train(settings)
-    tokenizer = pretrained.load_tokenizer(settings["model"])
-    ids = tokenizer.encode(Path(settings["data"]).read_text())[:-1] + tokenizer.stop_ids
-    rows = [torch.tensor([ids[i : i + 9]]) for i in range(0, 320, 9)][-4:]
+def test_the_held_out_loss_is_that_of_transformers(settings, tmp_path):
+    text = "1+1? 2\n2+1? 3\n0+1? 1\n1+1? 2\n2+1?"
+    (tmp_path / "b.txt").write_text(text)
+    out = train(settings, eval_data=str(tmp_path / "b.txt"))
+    rows = torch.tensor([pretrained.load_tokenizer(settings["model"]).encode_reply(text)])
+    rows = rows.split(9, dim=1)  # three of 9 tokens, and one of 6
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
     total = sum(model(row, labels=row).loss.item() * (row.size(1) - 1) for row in rows)
-    assert summary(out)["after"]["loss"] == pytest.approx(total / (8 * 3 + 4), rel=1e-5)
+    assert summary(out)["after"]["loss"] == pytest.approx(total / (8 * 3 + 5), rel=1e-5)
     assert summary(out)["after"]["loss"] < summary(out)["before"]["loss"]
 
 
