@@ -74,7 +74,7 @@ def files(folder):
 
 
 def test_the_held_out_loss_is_that_of_transformers(settings, tmp_path):
-    text = "1+1? 2\n2+1? 3\n0+1? 1\n1+1? 2\n2+1?"
+    text = "1+1? 2\n0+1? 1\n2+1? 3\n1+1? 2\n0+1?"  # in another order than the training text
     (tmp_path / "b.txt").write_text(text)
     out = train(settings, eval_data=str(tmp_path / "b.txt"))
     rows = torch.tensor([pretrained.load_tokenizer(settings["model"]).encode_reply(text)])
