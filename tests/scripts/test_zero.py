@@ -73,14 +73,15 @@ def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def test_the_loss_is_that_of_transformers_on_the_last_tenth(settings):
-    out = train(settings)
-    tokenizer = pretrained.load_tokenizer(settings["model"])
-    ids = tokenizer.encode(Path(settings["data"]).read_text())[:-1] + tokenizer.stop_ids
-    rows = [torch.tensor([ids[i : i + 9]]) for i in range(0, 320, 9)][-4:]
+def test_the_held_out_loss_is_that_of_transformers(settings, tmp_path):
+    text = "1+1? 2\n0+1? 1\n2+1? 3\n1+1? 2\n0+1?"  # in another order than the training text
+    (tmp_path / "b.txt").write_text(text)
+    out = train(settings, eval_data=str(tmp_path / "b.txt"))
+    rows = torch.tensor([pretrained.load_tokenizer(settings["model"]).encode_reply(text)])
+    rows = rows.split(9, dim=1)  # three of 9 tokens, and one of 6
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
     total = sum(model(row, labels=row).loss.item() * (row.size(1) - 1) for row in rows)
-    assert summary(out)["after"]["loss"] == pytest.approx(total / (8 * 3 + 4), rel=1e-5)
+    assert summary(out)["after"]["loss"] == pytest.approx(total / (8 * 3 + 5), rel=1e-5)
     assert summary(out)["after"]["loss"] < summary(out)["before"]["loss"]
 
 
@@ -130,6 +131,13 @@ def test_every_family_trains_in_mixed_precision(settings, kind):
     config = zero.Config(**settings | dict(stage=3, dtype="bfloat16", learning_rate=0.01))
     result = zero.train(config, model)
     assert result["after"]["loss"] < result["before"]["loss"]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", "float32"), ("llama", "bfloat16")])
+def test_gpt2_is_not_rounded_to_bf16_by_default(settings, kind, dtype):
+    model = common.Transformer(common.ModelConfig(9, 16, 32, 2, 2, model_type=kind))
+    result = zero.train(zero.Config(**settings | dict(dtype=None, max_steps=1)), model)
+    assert result["config"]["dtype"] == dtype
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -223,5 +231,5 @@ def test_the_demo_saves_on_a_signal_and_resumes_after_a_move(tmp_path, number):
 @pytest.mark.slow
 def test_a_mistake_in_the_demos_ranks_is_one_line(tmp_path):
     done = run_script("zero.py", dict(output_dir=tmp_path, learning_rate=1e30))
-    assert done.stderr.endswith("error: the loss is not finite: try a lower --learning-rate\n")
+    assert done.stderr.endswith("error: the loss is not finite: try a lower learning rate\n")
     assert "Traceback" not in done.stderr
