@@ -725,6 +725,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
         job.run.reserve(*(["sft", "rm", "ppo"] if config.stage == "all" else [config.stage]))
         if config.model:
             policy, tokenizer = job.load(config.model, model)
+            tokenizer.suit_endings_to(policy)
             models = Models(tokenizer, policy)
         else:
             paths = job.write_toy(make_toy, BYTES, [f"{name}.jsonl" for name in sources])

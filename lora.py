@@ -297,6 +297,7 @@ def defaults_for(config: Config) -> Row:
 
 def adapt(model: Transformer, config: Config | common.AdapterFlags, dropout: float = 0.0) -> None:
     """Give the model the adapter that the flags ask for, if any. Other scripts call this too."""
+    common.require(not get_adapter(model), "the model already has an adapter, so give it no other")
     torch.manual_seed(config.seed)  # for A
     if config.adapter:
         set_adapter(model, read_adapter(model, config.adapter), dropout)

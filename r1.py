@@ -755,6 +755,7 @@ def train(config: Config, model: Transformer | None = None) -> Row:
             import lora
 
             lora.adapt(base[0], config)
+        base[1].suit_endings_to(base[0])
         recipe = r1 if config.stage == "all" else one_stage
         recipe(base, other, rows, task, job.run)
 
