@@ -13,7 +13,7 @@ import tyro
 from helpers import ROOT, metrics, snippets, summary, write_jsonl
 
 import instructgpt
-from experiments import exercises, with_lora
+from experiments import exercises
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
@@ -33,9 +33,6 @@ def interface(name):
 
 
 def flags_of(name):
-    if name == "experiments.with_lora":  # it takes its own flags, and those of the script it runs
-        own = {key.replace("_", "-") for key in vars(with_lora.LoRAFlags())}
-        return own.union(*map(flags_of, with_lora.SCRIPTS))
     target = interface(name)
     return {key.replace("_", "-") for key in inspect.signature(target).parameters} if target else {}
 
@@ -76,7 +73,7 @@ def stand_ins(tmp_path_factory, r1_settings):
     (folder / "my_reward.py").write_text(
         next(s for s in snippets("rewards.md") if "def mentions" in s)
     )
-    instructgpt.train(instructgpt.Config(model, "rm", data, output_dir=f"{folder}/rm"))
+    instructgpt.train(instructgpt.Config(model, data, stage="rm", output_dir=f"{folder}/rm"))
     files = "data eval_data sft_data rm_data ppo_data pretrain_data"
     return (
         dict.fromkeys(files.split(), data)

@@ -1,15 +1,18 @@
-"""The functions that people paste work in an empty file, without common.py."""
+"""What people paste works: a function in an empty file, and the programs of docs/pasting.md."""
 
 import ast
 import math
 import re
 import runpy
+import shutil
 import sys
 
 import pytest
 import torch
 from helpers import ROOT, run_script, snippets
+from safetensors.torch import load_file
 from torch import nn, tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import common
 from plumbing import pretrained
@@ -17,10 +20,17 @@ from plumbing.models.tokenizer import byte_tokenizer
 
 
 def copied_source(script, last, first=None):
-    """The script's imports of libraries, and its definitions from `first` to `last`."""
-    body = ast.parse((ROOT / f"{script}.py").read_text("utf-8")).body
+    """The script's imports of libraries, and its definitions from `first` to `last`.
+
+    A `last` that starts with "Sec." is a heading, and stands for that whole section.
+    """
+    text = (ROOT / f"{script}.py").read_text("utf-8")
+    body = ast.parse(text).body
     imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
     imports = [node for node in imports if not re.search("common|plumbing", ast.unparse(node))]
+    if last.startswith("Sec."):
+        [section] = [part for part in text.split("\n# ---- ") if part.startswith(last)]
+        return ast.unparse(ast.Module(imports, [])) + "\n# " + section
     names = [getattr(node, "name", ast.unparse(node).split()[0]) for node in body]
     copied = body[names.index(first or last) : names.index(last) + 1]
     return ast.unparse(ast.Module(imports + copied, []))
@@ -29,7 +39,7 @@ def copied_source(script, last, first=None):
 def paste(script, last, first=None):
     pasted = {}
     exec(copied_source(script, last, first), pasted)
-    return pasted if first else pasted[last]
+    return pasted if first or last.startswith("Sec.") else pasted[last]
 
 
 def test_grpos_advantages_and_loss():
@@ -97,7 +107,7 @@ def test_zeros_classes_train_a_transformers_model_as_plain_sgd_does():
 
 
 def test_lora_adapts_and_merges_a_strangers_module():
-    pasted, x = paste("lora", "ending", "Adapter"), torch.ones(1, 2)
+    pasted, x = paste("lora", "Sec. 4:"), torch.ones(1, 2)
     model = nn.Sequential(nn.Linear(2, 1))
     base = model(x).item()
     pasted["add_lora"](model, r=1, alpha=3, target_modules=["0"])
@@ -117,11 +127,14 @@ def test_advantages_of_the_wrong_shape_are_refused_even_if_they_would_broadcast(
         assert loss(logps, logps, logps, advantages.view(-1, 1), mask, beta=0, epsilon=0.2)[0] == 0
 
 
+# ---- The page ----------------------------------------------------------------------------------
+
+WHOLE_GRPO, WHOLE_DPO, SETUP, *LOOPS = snippets("pasting.md")
 COPIED = {  # for each section of the page, in order: the last and first definition of each piece
     "grpo": [("group_advantages", "grpo_loss")],
     "dpo": [("dpo_loss", None)],
     "tdpo": [("tdpo_loss", "sequential_kl")],
-    "lora": [("ending", "Adapter")],
+    "lora": [("Sec. 4:", None)],
     "zero": [("ZeRO", "Ranks"), ("Block", "Bucket")],
 }
 GAIN = "((logps_of(model, ids) - logps_of(reference, ids)) * mask).sum(1)"
@@ -135,18 +148,108 @@ CHECKS = {  # what each example must have done to the model
 
 
 @pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    """Each example of the page as a whole program, on a tiny GPT-2."""
+def checkpoint(tmp_path_factory):
+    """A tiny GPT-2 with a chat template. It is stored in bf16, and asks to be sampled narrowly."""
     folder = tmp_path_factory.mktemp("gpt2")
     torch.manual_seed(0)
     model = common.Transformer(common.ModelConfig(257, 16, 32, 2, 2, model_type="gpt2"))
     pretrained.save(model, byte_tokenizer(), folder)
-    start, *loops = snippets("pasting.md")
-    start = start.replace("distilbert/distilgpt2", folder.as_posix())
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"
+    tokenizer.save_pretrained(folder)
+
+    stored = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    narrow = dict(do_sample=True, temperature=0.1, top_k=2, top_p=0.5, repetition_penalty=2.0)
+    stored.generation_config = GenerationConfig(eos_token_id=tokenizer.eos_token_id, **narrow)
+    stored.save_pretrained(folder)
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+    return folder
+
+
+def on(checkpoint, program):
+    return re.sub(r'(?m)^name = ".*"', f'name = "{checkpoint.as_posix()}"', program)
+
+
+def share_that_moved(checkpoint, trained):
+    """Of the blocks' matrices. In bf16 it would be under 1%, at a learning rate of 1e-6."""
+    start = load_file(checkpoint / "model.safetensors")
+    names = [name for name in start if ".h." in name and start[name].dim() == 2]
+    return torch.cat([(start[name] != trained[name]).flatten() for name in names]).float().mean()
+
+
+def project(folder, *scripts):
+    for file in "common.py", "plumbing/any_model.py", *scripts:
+        shutil.copy(ROOT / file, folder)
+
+
+WHOLE = {"grpo": WHOLE_GRPO, "dpo": WHOLE_DPO, "tdpo": WHOLE_DPO.replace("dpo", "tdpo")}
+
+
+@pytest.fixture
+def run_whole(tmp_path, monkeypatch):
+    """Run a program beside the copied any_model.py, and return the variables that it leaves."""
+    project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "plumbing", None)  # so that importing it fails
+
+    def run(checkpoint, program):
+        left = {}
+        exec(on(checkpoint, program), left)
+        return left
+
+    return run
+
+
+@pytest.mark.parametrize("script", WHOLE)
+def test_a_whole_loop_trains_a_bf16_checkpoint(script, checkpoint, run_whole, capsys):
+    run_whole(checkpoint, WHOLE[script])
+    assert share_that_moved(checkpoint, load_file("trained/model.safetensors")) > 0.95
+    assert AutoModelForCausalLM.from_pretrained("trained").generation_config.top_k == 2
+    if script != "grpo":
+        margin = re.search(r"after .* rewards/margins (\S+)", capsys.readouterr().out)[1]
+        assert float(margin) > 0
+
+
+def test_whole_grpo_ignores_the_checkpoints_sampling_settings(checkpoint, run_whole, tmp_path):
+    plain = shutil.copytree(checkpoint, tmp_path / "plain")
+    (plain / "generation_config.json").unlink()
+    trained = [run_whole(folder, WHOLE_GRPO)["model"] for folder in (checkpoint, plain)]
+    torch.testing.assert_close(*(model.state_dict() for model in trained), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["grpo", "dpo"])
+def test_a_whole_loop_on_two_ranks_gives_the_same_model(script, checkpoint, run_whole, tmp_path):
+    on_one = run_whole(checkpoint, WHOLE[script])["model"].state_dict()
+    shutil.rmtree("trained")
+    project(tmp_path, f"{script}.py")
+    (tmp_path / "loop.py").write_text(on(checkpoint, WHOLE[script]))
+    done = run_script("loop.py", {}, ranks=2, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    start = load_file(checkpoint / "model.safetensors")
+    on_two = load_file("trained/model.safetensors")
+    name = "transformer.h.0.mlp.c_fc.weight"
+    assert (on_one[name] - on_two[name]).norm() < 0.02 * (on_one[name] - start[name]).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["grpo", "dpo"])
+def test_a_whole_loop_runs_on_the_real_checkpoint_that_it_names(script, run_whole):
+    left = {}
+    exec(WHOLE[script], left)
+    start = AutoModelForCausalLM.from_pretrained(left["name"]).model.layers[0].mlp.up_proj.weight
+    assert (left["model"].model.layers[0].mlp.up_proj.weight != start).float().mean() > 0.95
+
+
+@pytest.fixture(scope="module")
+def examples(checkpoint):
+    """Each example that pastes one piece, as a whole program."""
     programs = {}
-    for name, loop in zip(COPIED, loops, strict=True):
+    for name, loop in zip(COPIED, LOOPS, strict=True):
         pieces = [copied_source(name, last, first) for last, first in COPIED[name]]
-        programs[name] = "\n".join([*pieces, start, loop, CHECKS[name]])
+        programs[name] = "\n".join([*pieces, on(checkpoint, SETUP), loop, CHECKS[name]])
     return programs
 
 
@@ -157,6 +260,21 @@ def test_the_pages_loops_learn_without_the_project(name, examples, tmp_path, mon
         monkeypatch.setitem(sys.modules, module, None)  # so that importing it fails
     torch.manual_seed(0)
     exec(examples[name], {})
+
+
+def test_a_pasted_loss_moves_a_bf16_checkpoint_at_a_small_learning_rate(examples, checkpoint):
+    left = {}
+    exec(examples["dpo"].replace("lr=1e-4", "lr=1e-6"), left)
+    assert share_that_moved(checkpoint, left["model"].state_dict()) > 0.95
+
+
+def test_pasted_grpo_samples_from_the_distribution_that_it_scores(examples):
+    left = {}
+    exec(examples["grpo"], left)
+    model, prompt = left["model"], torch.tensor([left["prompt"]])
+    out = model.generate(prompt, max_new_tokens=3, output_scores=True, return_dict_in_generate=True)
+    scored = model(out.sequences).logits[0, prompt.size(1) - 1 : -1]
+    torch.testing.assert_close(torch.cat(out.scores), scored)
 
 
 def test_the_pages_zero_loop_learns_on_two_ranks_without_the_project(examples, tmp_path):

@@ -112,7 +112,7 @@ def typed(code, output=None):
 
 
 def quoted(code):
-    return "<!-- quoted from tests/test_walkthroughs.py -->\n" + typed(code)
+    return "<!-- quoted from tests/docs/test_walkthroughs.py -->\n" + typed(code)
 
 
 def test_a_sound_page_passes():
