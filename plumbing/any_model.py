@@ -32,7 +32,8 @@ class Wrapped(nn.Module):
             raise common.UserError(message) from error
 
     def forward(self, ids: Tensor, at: Tensor | None = None, attend: Attend = None) -> Tensor:
-        recomputes = self.gradient_checkpointing or self.inner.is_gradient_checkpointing
+        body = self.inner.base_model
+        recomputes = self.gradient_checkpointing or getattr(body, "gradient_checkpointing", False)
         require(not recomputes, "Wrapped cannot honour gradient_checkpointing")
         length = ids.size(1) if at is None else int(at.max()) + 1
         limit = f"the model's sliding window or original context, {self.longest_row} tokens"
@@ -46,7 +47,7 @@ class Wrapped(nn.Module):
         self.config._attn_implementation = "papertrain"
         try:
             with torch.autocast(self.device.type, torch.bfloat16, self.mixed_precision):
-                out = self.inner.base_model(ids, position_ids=at, use_cache=False, ours=ours)
+                out = body(ids, position_ids=at, use_cache=False, ours=ours)
         finally:  # so that `inner` stays an ordinary model
             self.config._attn_implementation = usual
         return out.last_hidden_state.float()
@@ -86,6 +87,7 @@ def our_attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """`transformers` calls this with (B, H, T, d), and hands on `ours` from the forward pass."""
+    require("ours" in options, "its layers do not hand our attention on")
     ours = options.pop("ours")
     known = {"scaling", "dropout", "sliding_window", "position_ids", "is_causal"}
     known |= {"use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}

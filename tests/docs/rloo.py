@@ -62,7 +62,8 @@ def rloo(policy, tokenizer, problems, held_out, reward, config, run):
 
         completions = common.share_out(sample, range(len(rows)), config.micro_batch_size)
         texts = [tokenizer.decode(ids) for ids in completions]
-        scores = common.call_reward(reward, [row for row in rows for _ in range(k)], texts)
+        repeated = [row for row in rows for _ in range(k)]
+        scores = common.call_reward(reward, repeated, texts, completion_ids=completions)
         stopped = torch.tensor([ids[-1] in stop_ids for ids in completions])
         rewards = (torch.tensor(scores) + config.stop_reward * stopped).view(-1, k)
         groups = [completions[start : start + k] for start in range(0, len(completions), k)]

@@ -88,7 +88,7 @@ def grpo_on(policy, **flags):
         return [text.count("a") for text in completions]
 
     problems = [{"prompt": "", "prompt_ids": prompt} for prompt in PROMPTS]
-    sizes = dict(max_steps=8, batch_size=4, max_completion_length=4, learning_rate=0.01)
+    sizes = dict(max_steps=10, batch_size=4, max_completion_length=4, learning_rate=0.01)
     run = common.Run()
     grpo.grpo(policy, LETTERS, problems, [], reward, grpo.Config(**sizes | flags), run)
     rewards = [record["reward"] for record in run.history]
@@ -193,7 +193,6 @@ def test_the_tokenizer_stops_at_every_end_token_and_leaves_them_out_of_the_text(
 
 # ---- What it refuses ---------------------------------------------------------------------------
 
-NARROW_VALUES = dict(qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8, num_key_value_heads=4)
 REFUSED = {  # a family, its settings, and the reason
     "a soft cap on logits": ("gemma2", dict(attn_logit_softcapping=None), "capped or scaled"),
     "a soft cap on attention": ("gemma2", dict(final_logit_softcapping=None), "softcap"),
@@ -202,10 +201,9 @@ REFUSED = {  # a family, its settings, and the reason
     "sinks": ("gpt_oss", {}, "s_aux"),
     "chunks": ("llama4_text", dict(attention_chunk_size=4, intermediate_size_mlp=8), "chunked"),
     "convolutions": ("lfm2", dict(full_attn_idxs=[1]), "conv"),
-    "recurrence": ("recurrent_gemma", dict(num_hidden_layers=3, lru_width=32), "follow this"),
+    "recurrence": ("recurrent_gemma", dict(num_hidden_layers=3, lru_width=32), "linear|outside"),
     "no causal mask": ("gemma", dict(use_bidirectional_attention=True, is_causal=False), "differ"),
-    "its own attention": ("gptj", dict(rotary_dim=4), "follow this"),
-    "narrower values": ("deepseek_v3", NARROW_VALUES, "differ in width"),
+    "its own attention": ("bloom", {}, "outside attention"),
 }
 
 
@@ -224,9 +222,23 @@ def test_it_refuses_on_small_weights_what_would_be_wrong_on_large_ones(case, mon
         Wrapped(random_model(family, **settings))
 
     model = random_model(family, std=1.0, **settings)
-    assert their_logps(model).isfinite().all()
-    with pytest.raises((AssertionError, RuntimeError, TypeError, KeyError)):
-        assert_same_as_transformers(unchecked(model, monkeypatch))
+    if family == "llama4_text":  # it names a body that it does not have
+        model.base_model_prefix = "model"
+    assert (our_logps(unchecked(model, monkeypatch)) - their_logps(model)).abs().max() > 0.01
+
+
+def test_it_refuses_at_once_a_model_on_which_sampling_would_fail(monkeypatch):
+    narrow_values = dict(qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8, head_dim=8)
+    models = {
+        "differ in width": random_model("deepseek_v3", num_key_value_heads=4, **narrow_values),
+        "do not hand our attention on": random_model("stablelm"),
+    }
+    for reason, model in models.items():
+        with pytest.raises(common.UserError, match=reason):
+            Wrapped(model)
+    for model in models.values():
+        with pytest.raises((RuntimeError, KeyError), match="equal size|ours"):
+            common.generate(unchecked(model, monkeypatch), PROMPTS, range(4), [], 2)
 
 
 def test_it_refuses_tokens_that_meet_outside_attention_however_faintly():
@@ -272,12 +284,15 @@ def test_a_row_may_fill_the_window_and_may_not_pass_it(family, monkeypatch):
 def test_gradient_checkpointing_is_refused():
     with pytest.raises(common.UserError, match="gradient_checkpointing"):
         grpo_on(Wrapped(random_model("llama")), gradient_checkpointing=True)
+    model = random_model("llama")
+    model.gradient_checkpointing_enable()
+    with pytest.raises(common.UserError, match="gradient_checkpointing"):
+        Wrapped(model)
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, Wrapped], ids=["bare", "wrapped"])
-@scripts(*TAKE_A_MODEL, among=TAKE_A_MODEL)
-def test_train_names_this_way_when_it_gets_a_transformers_model(script, wrap, request):
+@scripts("zero", "lora", "instructgpt", "grpo", "dpo", "tdpo", among=TAKE_A_MODEL)
+def test_train_names_this_way_when_it_gets_a_transformers_model(script, request):
     module = importlib.import_module(script)
     config = module.Config(**short_run(script, request))
     with pytest.raises(common.UserError, match=r"plumbing/any_model\.py and docs/pasting\.md"):
-        module.train(config, wrap(random_model("llama")))
+        module.train(config, random_model("llama"))

@@ -134,8 +134,8 @@ def grpo_raises_the_reward(printed, whole):
 def r1_passes_through_every_stage(printed, whole):
     stages = ["zero", "cold-start", "reasoning-rl", "rejection-sft", "final-rl", "distill"]
     by_stage = {text.split()[0]: text for text in printed.split("\n---- ")[1:]}
-    after = {stage: figures(by_stage[stage], "held out, after")[0]["pass@1"] for stage in stages}
-    before = figures(by_stage["zero"], "held out, before")[0]["pass@1"]
+    after = {stage: figures(by_stage[stage], "held out, after")[0]["accuracy"] for stage in stages}
+    before = figures(by_stage["zero"], "held out, before")[0]["accuracy"]
     if whole:
         assert before + 0.3 < min(after["zero"], after["final-rl"])
 
@@ -209,18 +209,21 @@ def run_here(file, monkeypatch, *flags, hide_plumbing):
     runpy.run_path(str(file), run_name="__main__")
 
 
-@scripts(*[script for script in SCRIPTS if script != "zero"])
-def test_a_renamed_copy_runs_where_papertrain_is_installed(script, tmp_path, monkeypatch, capfd):
+def test_every_script_ends_alike_and_imports_common_in_two_lines():
+    """So what the quick cases below show for one script holds for the others."""
+    texts = [(ROOT / f"{script}.py").read_text("utf-8") for script in SCRIPTS]
+    assert len({text.partition('\nif __name__ == "__main__":')[2] for text in texts}) == 1
+    for text in texts:
+        imports = re.findall(r"(?m)^ *(?:import|from) common\b", text)
+        assert imports == ["import common", "from common"]
+
+
+@pytest.mark.parametrize("hide_plumbing", [False, True], ids=["installed", "not_installed"])
+@scripts("grpo", "dpo")
+def test_a_renamed_copy_runs_its_demo(script, hide_plumbing, tmp_path, monkeypatch, capfd):
     copied = copy(script, tmp_path, common="paper_common")
-    run_here(tmp_path / f"{script}.py", monkeypatch, hide_plumbing=False)
+    run_here(tmp_path / f"{script}.py", monkeypatch, hide_plumbing=hide_plumbing)
     POINTS[script](capfd.readouterr().out, whole=False)
-    assert files_in(tmp_path) == copied
-
-
-@scripts("grpo")
-def test_a_renamed_copy_runs_where_it_is_not(script, bare_python, tmp_path):
-    copied = copy(script, tmp_path, common="paper_common")
-    POINTS[script](printed_by(bare_python, f"{script}.py", cwd=tmp_path), whole=False)
     assert files_in(tmp_path) == copied
 
 
