@@ -97,8 +97,8 @@ def grpo_on(policy, **flags):
 
 # ---- What it follows ---------------------------------------------------------------------------
 
-FOLLOWED = {name: {} for name in "gemma gemma3_text glm gpt_neox llama mistral mixtral".split()}
-FOLLOWED |= {name: {} for name in "olmo2 opt phi phi3 qwen3_moe smollm3 starcoder2".split()}
+FAMILIES = "gemma gemma3_text glm gpt_neox llama mistral mixtral olmo2 opt phi phi3 qwen3_moe"
+FOLLOWED = {name: {} for name in [*FAMILIES.split(), "smollm3", "starcoder2"]}
 FOLLOWED["gpt2"] = dict(scale_attn_by_inverse_layer_idx=True)
 FOLLOWED["granite"] = dict(attention_multiplier=0.1, embedding_multiplier=3.0)
 
