@@ -91,9 +91,9 @@ def test_zeros_classes_train_a_transformers_model_as_plain_sgd_does():
     plain, model = (transformers.GPT2LMHeadModel(shape).eval() for _ in range(2))
     model.load_state_dict(plain.state_dict())
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
-    pasted = paste("zero", "ZeRO", "Ranks")
-    rest = paste("zero", "Block", "Bucket")
-    pasted |= {name: rest[name] for name in ("Bucket", "group", "Block")}
+    pasted = {}
+    for last, first in COPIED["zero"]:
+        exec(copied_source("zero", last, first), pasted)
     ZeRO = pasted["ZeRO"]
     sharded = ZeRO(model, lambda slices: torch.optim.SGD(slices, lr=0.1), 3, model.transformer.h)
     for ids in torch.randint(9, (2, 3, 5)):
