@@ -73,7 +73,8 @@ def assert_same_as_transformers(policy):
 
 
 def gradient(model, logps):
-    found = torch.autograd.grad(logps.sum(), list(model.parameters()), materialize_grads=True)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    found = torch.autograd.grad(logps.sum(), weights, materialize_grads=True)
     return torch.cat([part.flatten() for part in found])
 
 
