@@ -93,8 +93,8 @@ def rope_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: with q and k each turned by its position, q . k depends on their distance alone."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).type_as(x)
+    a, b = x.chunk(2, dim=-1)  # a channel of the first half is paired with one of the second
+    return (x * cos + torch.cat([-b, a], dim=-1) * sin).type_as(x)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -215,8 +215,8 @@ class Transformer(nn.Module):
             x = x + self.embed_positions(at)
             rope = []
         else:
-            angles = at[..., None, None] * rope_frequencies(self.config, ids.device)
-            rope = [angles.cos(), angles.sin()]  # (B, T, 1, d / 2)
+            angles = at[..., None, None] * rope_frequencies(self.config, ids.device).repeat(2)
+            rope = [angles.cos(), angles.sin()]  # (B, T, 1, d)
 
         with self.autocast():
             for block in self.layers:
@@ -677,7 +677,7 @@ class RunFlags:
     resume: Files[Free[bool]] = False  # continue the run in --output-dir
     save_steps: Files[Free[int]] = 50  # save every so many steps, and every ten minutes
     report_to: Files[Free[Literal["tensorboard", "wandb"]]] | None = None  # also log there
-    compile: Files[Free[bool]] = False  # torch.compile
+    compile: Files[Free[bool]] = False  # torch.compile, and CUDA graphs for sampling
 
     def check(self) -> None:
         """A script's Config refuses here the flags that cannot go together."""

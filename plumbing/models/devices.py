@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import common
 from common import Config, Model, Row, RunFlags, Transformer
 from plumbing.messages import say
-from plumbing.models import sharding
+from plumbing.models import graphs, sharding
 from plumbing.models.weights import read_weights
 
 
@@ -62,6 +62,8 @@ def set_switches(model: Model, config: RunFlags) -> Model:
         if isinstance(module, Transformer):
             module.mixed_precision = config.dtype == "bfloat16"
             module.gradient_checkpointing = config.gradient_checkpointing
+            if config.compile and type(module) is Transformer:
+                module.__class__ = graphs.Graphed  # which every copy of it will be too
         elif isinstance(module, common.MLP) and config.compile:  # attention's shapes vary too much
             torch._dynamo.config.recompile_limit = 32  # sampling and training take over the usual 8
             module.compile(dynamic=True)

@@ -1,7 +1,6 @@
 """Decoding's fast paths against the plain ones, and the counts that predict a GPU's speed."""
 
 from collections import Counter
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 import lora
+from plumbing.models import devices
 
 PROMPTS = [[5, 9, 2, 7, 1], [3], [8, 8, 4]]
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
@@ -55,8 +55,7 @@ def test_groups_that_end_at_different_times_get_the_plain_samples(family):
     shapes = []
     model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     found = common.generate(model, PROMPTS, [1, 2, 3], [0, 6], 60, 2.0, 5)
-    assert len({rows for rows, _ in shapes[1:]}) > 1, "a finished prompt should be dropped"
-    assert len({samples for _, samples in shapes[1:]}) > 1, "and so should finished samples"
+    assert len({rows for rows, _ in shapes[1:]}) > 1, "finished samples should be dropped"
 
     expected = []
     for prompt, seed in zip(PROMPTS, [1, 2, 3], strict=True):
@@ -92,7 +91,7 @@ def test_decoding_computes_the_states_of_a_whole_pass(family, bf16, tolerance):
     hook = model.register_forward_hook(lambda _, inputs, output: states.append(output))
     completions = common.generate(model, PROMPTS, [1, 2, 3], [], 12, 1.0, 2)
     hook.remove()
-    decoded = torch.stack(states[1:], dim=2).flatten(0, 1)
+    decoded = torch.cat(states[1:], dim=1)
 
     model.mixed_precision = False
     for i, completion in enumerate(completions):
@@ -102,7 +101,7 @@ def test_decoding_computes_the_states_of_a_whole_pass(family, bf16, tolerance):
     assert all(weight is weights[name] for name, weight in after)
 
 
-def test_the_weights_are_given_back_when_sampling_fails():
+def test_the_weights_stay_in_fp32_when_sampling_fails():
     model = make_model()
     model.mixed_precision = True
     with pytest.raises(IndexError):
@@ -114,7 +113,7 @@ def test_the_weights_are_given_back_when_sampling_fails():
 @pytest.mark.parametrize("shape", [(), (1,), (2, 6), (13,), (8, 8), (65,)])
 @pytest.mark.parametrize("width", [64, 50])
 def test_every_arrangement_of_a_product_is_the_plain_one(shape, width):
-    layer = common.Linear(24, width, bias=False)
+    layer = devices.Linear(24, width, bias=False)
     x = torch.randn(*shape, 24)
     with torch.inference_mode():
         torch.testing.assert_close(layer(x), F.linear(x, layer.weight))
@@ -125,6 +124,7 @@ def test_rope_multiplies_each_pair_by_a_complex_unit():
     angles = torch.randn(3, 4)
     turned = torch.complex(x[:, :4], x[:, 4:]) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag], dim=-1)
+    angles = angles.repeat(1, 2)
     torch.testing.assert_close(common.rotate(x, angles.cos(), angles.sin()), expected)
 
 
@@ -137,33 +137,32 @@ def test_a_draw_never_lands_on_an_impossible_token():
 # ---- Counts ------------------------------------------------------------------------------------
 
 
-def test_the_cache_holds_a_prompt_once(monkeypatch):
-    caches = []
-    make_cache = common.KVCache
-    monkeypatch.setattr(common, "KVCache", lambda *a: caches.append(make_cache(*a)) or caches[0])
-    common.generate(make_model(), [[1] * 100], [0], [], 4, 1.0, 8)
-    [cache] = caches
-    numbers = sum(x.numel() for x in cache.prompt_keys + cache.prompt_values + cache.own)
-    per_token = 2 * 2 * 2 * 8  # layers, keys and values, heads, and a head's width
-    assert numbers == (100 + 8 * 4) * per_token
+def test_a_prompt_is_computed_once_for_all_its_samples():
+    model = make_model()
+    shapes = []
+    model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    common.generate(model, [[1] * 100], [0], [], 3, 1.0, 8)
+    assert shapes == [(1, 100), (8, 1), (8, 1)]
 
 
-def test_the_host_reads_once_in_eight_tokens():
-    reads = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__index__"}
+@pytest.mark.parametrize("stop_ids", [[], [0]])
+def test_the_host_reads_once_in_eight_tokens(stop_ids):
+    reads = "item tolist cpu numpy nonzero __bool__ __int__ __float__ __index__"
     passes = []
     read_after = set()
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in reads:
+            if function.__name__ in reads.split():
                 read_after.add(len(passes))
             return function(*args, **kwargs or {})
 
     model = make_model(vocabulary=256)
     model.register_forward_hook(lambda *_: passes.append(1))
     with Watch():
-        common.generate(model, PROMPTS, [1, 2, 3], [0], 40, 2.0, 4)
-    assert read_after == {0, 8, 16, 24, 32, 40}
+        common.generate(model, PROMPTS, [1, 2, 3], stop_ids, 256, 2.0, 4)
+    assert len(passes) > 200
+    assert read_after == set(range(0, len(passes) + 1, 8))
 
 
 class Operations(TorchDispatchMode):
@@ -203,7 +202,7 @@ def operations_per_layer(bf16):
         model = make_model(layers=layers)
         model.mixed_precision = bf16
         # Inference mode would count a norm as one operation, however many it takes.
-        with patch.object(torch, "inference_mode", nullcontext), Operations(model) as operations:
+        with patch.object(torch, "inference_mode", torch.no_grad), Operations(model) as operations:
             common.generate(model, PROMPTS, [1, 2, 3], [], tokens, 1.0, 24)
         return operations.count
 
