@@ -186,7 +186,8 @@ def record(script, settings, folder, device=DEVICE, **changes):
     gradients = []
 
     def keep(optimizer, *_):
-        trained = [p for p in optimizer.param_groups[0]["params"] if p.grad is not None]
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        trained = [p for p in held if p.grad is not None]
         assert {p.grad.device.type for p in trained} == {device}
         gradients.append([folded(p.grad) for p in trained])
 
@@ -302,17 +303,18 @@ def test_a_wrong_gradient_is_caught(script, settings, on_cpu, folder, monkeypatc
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("temperature", [0, 0.002])
-def test_sampling_picks_the_tokens_that_the_cpu_finds_likeliest(dtype, temperature, settings):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sampling_picks_the_cpus_likeliest_tokens(compiled, dtype, temperature, settings):
     reference, tokenizer = pretrained.load(settings["grpo"]["model"])
-    model = common.copy_of(reference).to(devices.pick_device(DEVICE))
-    model.mixed_precision = dtype == "bfloat16"
+    flags = common.RunFlags(dtype=dtype, compile=compiled)
+    model = devices.place(common.copy_of(reference), common.join_ranks(DEVICE), flags)
     prompts = [tokenizer.encode(text) for text in ["a", "several words", "then", "the last one"]]
     seeds = range(len(prompts))
 
     # Stop at tokens that some rows write early, so that those rows are dropped from the cache.
     starts = common.generate(model, prompts, seeds, [], 3, temperature=0)
     stop_ids = [ids[-1] for ids in starts[:2]]
-    replies = common.generate(model, prompts, seeds, stop_ids, 24, temperature, samples=3)
+    replies = common.generate(model, prompts, seeds, stop_ids, 40, temperature, samples=3)
     assert min(map(len, replies)) < 8 < max(map(len, replies))
 
     for i, reply in enumerate(replies):
@@ -322,6 +324,31 @@ def test_sampling_picks_the_tokens_that_the_cpu_finds_likeliest(dtype, temperatu
             logits = reference.logits(states)
         shortfall = logits.amax(-1) - logits[range(len(reply)), reply]
         assert shortfall.max() < 0.1  # a token picked at random falls short by about 3
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="tests/devices/test_graphs.py rehearses this")
+def test_graphs_give_the_ordinary_samples_and_keep_no_memory(settings):
+    model, _ = pretrained.load(settings["grpo"]["model"])
+    device = common.join_ranks(DEVICE)
+
+    def sample():
+        return common.generate(model, [[1, 2, 3], [4]], [0, 1], [], 100, 1.0, 4)
+
+    devices.place(model, device, common.RunFlags(dtype="bfloat16"))
+    expected = sample()
+    devices.place(model, device, common.RunFlags(dtype="bfloat16", compile=True))
+    replay = torch.cuda.CUDAGraph.replay
+    replays = []
+    with patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))):
+        assert sample() == expected  # the kernels are the same, and so is their rounding
+    assert len(replays) == 99
+
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(3):
+        sample()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
 
 
 @each_script

@@ -7,40 +7,30 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers import run_script
-from release import cases
 from torch.utils.flop_counter import FlopCounterMode
 
 import common
 import lora
 from experiments.speed import counting, synthetic, timing
-from experiments.speed.__main__ import ALL, main
+from experiments.speed.__main__ import ALL, main, with_usual_sizes
 from experiments.speed.shared import Work
 from plumbing import files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
 
 
-def test_a_step_without_the_tricks_has_the_same_loss_and_gradient(tiny, sums, tmp_path):
+def test_two_micro_batch_sizes_do_the_same_work(tiny, sums, tmp_path):
     output = tmp_path / "speed.json"
-    main(Work("grpo", sums, ("ours", "plain@3"), tiny, group=4, tokens=9, steps=1, output=output))
-    ours, plain = (files.read_json(output)[side][-1] for side in ("ours", "plain@3"))
-    assert ours["figures"] == pytest.approx(plain["figures"], abs=1e-5)
+    main(Work("grpo", sums, ("ours", "ours@3"), tiny, group=4, tokens=9, steps=1, output=output))
+    ours, other = (files.read_json(output)[side][-1] for side in ("ours", "ours@3"))
+    assert ours["figures"] == pytest.approx(other["figures"], abs=1e-5)
     assert ours["figures"]["grad_norm"] > 0
     assert ours["tokens"] == 2 * 4 * 9  # only the warm-up has shorter replies
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "grpo" else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
-)
-def test_the_release_does_the_same_work(name, tmp_path, capsys):
-    if cases.released_source("common") is None:
-        pytest.skip(f"needs git and the commit {cases.COMMIT}, which a shallow clone lacks")
-    shape = tmp_path / "config.json"  # the release's benchmark can only adapt a GPT-2
-    sizes = dict(vocab_size=512, n_embd=16, n_layer=1, n_head=2, n_positions=128)
-    files.write_json(shape, {"model_type": "gpt2", **sizes})
-    main(Work(name, sides=("ours", "release"), shape=str(shape), tokens=16, steps=1))
-    agreed = capsys.readouterr().out.splitlines()[-1]
-    assert agreed.startswith("ours and release agree on") and "nothing" not in agreed
+def test_a_gpu_samples_with_and_without_graphs():
+    work = with_usual_sizes(Work("sampling", shape="tiny", device="cuda"))
+    assert work.sides == ("ours", "compiled")
 
 
 @pytest.mark.slow
@@ -61,8 +51,7 @@ def test_every_work_runs_on_a_random_model_with_no_hub_and_no_peer(tmp_path):
 @pytest.mark.parametrize(
     ("work", "message"),
     [
-        (Work("grpo", "a.jsonl", ("ours", "release"), release="no-such"), "--release no-such"),
-        (Work("grpo", "a.jsonl", ("theirs",)), "--sides must be among ours, peer, release"),
+        (Work("grpo", "a.jsonl", ("theirs",)), "--sides must be among ours, peer, compiled"),
         (Work("grpo"), "needs --data or --shape"),
         (Work("all", "a.jsonl"), "all needs --shape"),
         (Work("dpo", shape="huge"), "not a config.json, or one of tiny"),

@@ -1,11 +1,10 @@
 """Time a step here and in the peer, and check that both compute the same. It needs Linux.
 
     python -m experiments.speed grpo --data openai/gsm8k:main        # needs the test extra
-    python -m experiments.speed dpo --data Anthropic/hh-rlhf --sides ours release peer
+    python -m experiments.speed dpo --data Anthropic/hh-rlhf --sides ours peer tdpo
     python -m experiments.speed all --shape qwen2.5-1.5b --device cuda --dtype bfloat16
 
-The side release is ours as it was at the commit --release.
-The sides no-swap, no-packing and no-sharing are ours without one trick, and plain has none of them.
+The side compiled is ours with --compile, which on a GPU samples by CUDA graphs.
 A side such as peer@8 has that micro-batch size.
 With --shape, the model and the rows are random, and nothing is downloaded.
 """
@@ -15,15 +14,15 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 import tyro
 
 import common
 from common import Row
-from experiments.speed import release, sides, synthetic, timing
+from experiments.speed import sides, synthetic, timing
 from experiments.speed.shared import Work
 from plumbing import files
 from plumbing.messages import require
-from plumbing.models import devices
 
 ALL = ["sampling", "grpo", "ppo", "dpo", "lora"]
 
@@ -36,8 +35,6 @@ def main(asked: Work) -> None:
     reports = {}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if "release" in sides.kinds_in(works[0]):
-            release.unpack(asked.release, scratch / sides.RELEASE_CODE)
         model = synthetic.write_model(asked.shape, scratch / "model") if asked.shape else None
         for work in works:
             reports[work.name] = measure(work, model, scratch)
@@ -53,11 +50,11 @@ def main(asked: Work) -> None:
 
 def with_usual_sizes(work: Work) -> Work:
     module = sides.module_of(work)
-    usual = {"sides": ("ours", "peer"), "steps": 5} | module.USUAL
+    usual = {"sides": ("ours",) if work.shape else ("ours", "peer"), "steps": 5} | module.USUAL
     if work.device == "cuda":
         usual |= getattr(module, "USUAL_ON_GPU", {})
     if work.shape:
-        usual |= {"sides": ("ours",), "model": None}
+        usual["model"] = None
     missing = {key: value for key, value in usual.items() if getattr(work, key) is None}
     return replace(work, **missing)
 
@@ -73,7 +70,7 @@ def check(asked: Work, works: list[Work]) -> None:
         known = sides.known(work)
         require(sides.kinds_in(work) <= {*known}, f"--sides must be among {', '.join(known)}")
         require(work.steps > 0, "--steps must be 1 or more")
-    devices.pick_device(asked.device)  # which fails if there is none
+    require(asked.device == "cpu" or torch.cuda.is_available(), "--device cuda needs a GPU")
 
 
 def measure(work: Work, random_model: str | None, scratch: Path) -> Row:
@@ -93,7 +90,8 @@ def measure(work: Work, random_model: str | None, scratch: Path) -> Row:
     peak = 1e12 * work.peak_tflops if work.peak_tflops else rate
     hardware = timing.hardware(work.device)
     samples = f" x {work.group} samples" if work.group else ""
-    print(f"\n{work.name}: {work.rows} rows{samples} of up to {work.tokens} tokens, on {hardware}")
+    print(f"\n{work.name}: {work.rows} rows{samples} of up to {work.tokens} tokens")
+    print(f"in {work.dtype}, on {hardware}")
     timing.tabulate(results, peak)
     print(f"MFU is a share of {peak / 1e9:,.0f} GFLOP/s.", end=" ")
     print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.", flush=True)

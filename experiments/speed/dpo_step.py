@@ -9,8 +9,7 @@ from common import Row
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import pretrained
-from plumbing.data.split import read_pairs
+from plumbing import data, pretrained
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=256)
 USUAL |= dict(micro_batch_size=2, peer_micro_batch_size=1)  # its 2 is no faster
@@ -22,17 +21,15 @@ def objective(work: Work) -> Row:
 
 
 def ours(work: Work, folder: str, turn: Turn) -> None:
-    shared.end_turns_on_log(turn, "loss", "grad_norm")
+    shared.end_turns_with_steps(turn, "loss", "grad_norm")
     settings = work.our_settings() | objective(work)
-    config = dpo.Config(work.model, work.data, output_dir=folder, **settings)
-    dpo.train(shared.holding_nothing_out(config))
+    dpo.train(dpo.Config(work.model, work.data, output_dir=folder, **settings))
 
 
 def tdpo(work: Work, folder: str, turn: Turn) -> None:
-    shared.end_turns_on_log(turn)  # its loss is another
+    shared.end_turns_with_steps(turn)  # its loss is another
     settings = work.our_settings() | objective(work)
-    config = tdpo_script.Config(work.model, work.data, output_dir=folder, **settings)
-    tdpo_script.train(shared.holding_nothing_out(config))
+    tdpo_script.train(tdpo_script.Config(work.model, work.data, output_dir=folder, **settings))
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
@@ -41,9 +38,8 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import trl
 
     tokenizer = pretrained.load_tokenizer(work.model)
-    settings = dpo.Config(work.model, work.data, max_length=work.tokens, **work.our_settings())
-    pairs, _ = read_pairs(shared.holding_nothing_out(settings), tokenizer, dpo.Pair)
-    pairs = shared.in_our_order(pairs, work)
+    file = data.Pairs(tokenizer, work.tokens, make=dpo.Pair).read(work.data)
+    pairs = shared.in_our_order(file.rows, work)
     columns = "prompt", "chosen", "rejected"
     rows = [{key: tokenizer.decode(getattr(pair, key)) for key in columns} for pair in pairs]
     config = trl.DPOConfig(
@@ -55,11 +51,11 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
         **work.trl_settings(work.rows),
     )
     callback = shared.trl_callback(turn, loss="loss", grad_norm="grad_norm")
-    data = datasets.Dataset.from_list(rows)
+    table = datasets.Dataset.from_list(rows)
     # This class follows tokenizer.json, as we do. AutoTokenizer's splits some text differently.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(work.model)
     trainer = trl.DPOTrainer(
-        work.model, args=config, train_dataset=data, processing_class=theirs, callbacks=[callback]
+        work.model, args=config, train_dataset=table, processing_class=theirs, callbacks=[callback]
     )
     trainer.train()
 

@@ -26,10 +26,9 @@ def objective(work: Work) -> Row:
 
 def ours(work: Work, folder: str, turn: Turn) -> None:
     shared.replay_ours(work, turn)
-    shared.end_turns_on_log(turn, "loss", "kl", "grad_norm")
+    shared.end_turns_with_steps(turn, "loss", "kl", "grad_norm")
     settings: Row = work.our_settings() | objective(work) | {"reward": f"{__file__}:reward"}
-    config = grpo.Config(work.model, work.data, output_dir=folder, **settings)
-    grpo.train(shared.holding_nothing_out(config))
+    grpo.train(grpo.Config(work.model, work.data, output_dir=folder, **settings))
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:

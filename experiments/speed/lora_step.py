@@ -12,14 +12,14 @@ import lora
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import files, pretrained
-from plumbing.data.split import read_demonstrations
+from plumbing import data, files, pretrained
 from plumbing.models.configs import parse_config
 from plumbing.models.hub import model_file
 
 USUAL = dict(model="openai-community/gpt2", rows=8, tokens=1024)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=2)  # its 8 is slower
 USUAL_ON_GPU = dict(rows=32, micro_batch_size=8, tokens=512)
+COLUMNS: dict = {"prompt": "mr", "completion": "ref"}  # E2E's
 RANK = 4
 LEARNING_RATE = 2e-4
 
@@ -60,24 +60,20 @@ def write_adapter(work: Work, folder: Path) -> str:
     return str(folder)
 
 
-def our_config(work: Work, folder: str) -> lora.Config:
+def ours(work: Work, folder: str, turn: Turn) -> None:
+    shared.end_turns_with_steps(turn, "loss", "grad_norm")
     config = lora.Config(
         work.model,
         work.data,
-        prompt_column="mr",
-        completion_column="ref",
-        adapter=write_adapter(work, Path(folder, "start")),
+        prompt_column=COLUMNS["prompt"],
+        completion_column=COLUMNS["completion"],
+        adapter=write_adapter(work, Path(f"{folder}-start")),
         learning_rate=LEARNING_RATE,
         max_length=work.tokens,
         output_dir=folder,
         **work.our_settings(),
     )
-    return shared.holding_nothing_out(config)
-
-
-def ours(work: Work, folder: str, turn: Turn) -> None:
-    shared.end_turns_on_log(turn, "loss", "grad_norm")
-    lora.train(our_config(work, folder))
+    lora.train(config)
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
@@ -86,9 +82,10 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
     import transformers
     import trl
 
-    settings = our_config(work, folder)
-    examples, _ = read_demonstrations(settings, pretrained.load_tokenizer(work.model), lora.Span)
-    spans = [row[0] for row in shared.in_our_order(examples, work)]
+    adapter = write_adapter(work, Path(f"{folder}-start"))
+    tokenizer = pretrained.load_tokenizer(work.model)
+    reader = data.Demonstrations(tokenizer, work.tokens, make=lora.Span, columns=COLUMNS)
+    spans = [row[0] for row in shared.in_our_order(reader.read(work.data).rows, work)]
     ids = [span.prompt + span.rest for span in spans]
     masks = [[0] * len(span.prompt) + [1] * len(span.rest) for span in spans]
     config = trl.SFTConfig(
@@ -104,7 +101,7 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
         if isinstance(module, torch.nn.Dropout):  # GPT-2 has it, and our transformer does not
             module.p = 0.0
     trl.SFTTrainer(
-        peft.PeftModel.from_pretrained(base, settings.adapter, is_trainable=True),
+        peft.PeftModel.from_pretrained(base, adapter, is_trainable=True),
         args=config,
         train_dataset=datasets.Dataset.from_dict({"input_ids": ids, "completion_mask": masks}),
         callbacks=[shared.trl_callback(turn, loss="loss", grad_norm="grad_norm")],

@@ -3,22 +3,18 @@
 The two weigh and clip their gradients differently, so only the first step's figures are compared.
 """
 
-import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 
-import grpo
 import instructgpt
-from common import Ids
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 from plumbing import pretrained
 from plumbing.data import sources
 from plumbing.messages import require
-from plumbing.models import devices
-from plumbing.models.tokenizer import Tokenizer
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
@@ -27,33 +23,34 @@ BETA = 0.02
 LEARNING_RATE = 1e-6
 
 
-def read_prompts(work: Work, tokenizer: Tokenizer) -> list[Ids]:
-    rows = shared.in_our_order(sources.read_rows(work.data, []), work)
-    return [tokenizer.encode_prompt(row["question"]) for row in rows]
+def write_reward_model(work: Work, folder: Path) -> str:
+    """The model's own body, with a new head."""
+    body, tokenizer = pretrained.load(work.model)
+    head = instructgpt.RewardModel(body).head.state_dict()
+    pretrained.save_reward_model(body, head, tokenizer, folder)
+    return str(folder)
 
 
-def ours(work: Work, _: str, turn: Turn) -> None:
+def ours(work: Work, folder: str, turn: Turn) -> None:
     shared.replay_ours(work, turn)
+    shared.end_turns_with_steps(turn, "reward", "value_loss")
     config = instructgpt.Config(
+        work.model,
+        work.data,
+        stage="ppo",
+        reward_model=write_reward_model(work, Path(f"{folder}-reward")),
         beta=BETA,
+        learning_rate=LEARNING_RATE,
+        rm_learning_rate=LEARNING_RATE,
+        warmup_steps=0,
         num_mini_batches=1,
+        max_length=1024,
         max_completion_length=work.tokens,
         missing_eos_penalty=0,
+        output_dir=folder,
         **work.our_settings(),
     )
-    policy, tokenizer = pretrained.load(work.model)
-    devices.place(policy, devices.pick_device(work.device), config)
-    reward = instructgpt.RewardModel(copy.deepcopy(policy))
-    value = instructgpt.RewardModel(copy.deepcopy(policy))
-    models = instructgpt.Models(tokenizer, policy, reward, copy.deepcopy(policy), value)
-    optimizers: list = [grpo.make_optimizer(model, LEARNING_RATE) for model in (policy, value)]
-    rows = [instructgpt.Example(prompt, [], []) for prompt in read_prompts(work, tokenizer)]
-
-    for step in range(work.steps + 1):
-        batch = rows[step * work.rows : (step + 1) * work.rows]
-        episodes = instructgpt.rollout(models, batch, step, config)
-        record = instructgpt.ppo_step(models, optimizers, episodes, [], config)
-        turn(reward=record["reward"], value_loss=record["value_loss"])
+    instructgpt.train(config)
 
 
 def peer(work: Work, folder: str, turn: Turn) -> None:
@@ -67,7 +64,8 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
 
     require(trl.__version__ < "1", "this peer is TRL 0.24: see docs/speed.md")
     body, tokenizer = pretrained.load(work.model)
-    prompts = read_prompts(work, tokenizer)
+    rows = shared.in_our_order(sources.read_rows(work.data, []), work)
+    prompts = [tokenizer.encode_prompt(row["question"]) for row in rows]
     head = instructgpt.RewardModel(body).head.weight
     del body
     shared.replay_peer(work, turn)

@@ -8,7 +8,6 @@ import zlib
 import torch
 
 import common
-import grpo
 from common import Ids
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
@@ -17,8 +16,8 @@ from plumbing.data import sources
 from plumbing.models import devices
 from plumbing.models.tokenizer import Tokenizer
 
-USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=256)
-USUAL_ON_GPU = dict(rows=16)
+USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=2, group=8, tokens=64)
+USUAL_ON_GPU = dict(rows=16, tokens=256, sides=("ours", "compiled"))  # without and with CUDA graphs
 
 
 def batches(work: Work, tokenizer: Tokenizer) -> list[list[Ids]]:
@@ -35,7 +34,8 @@ def fingerprint(work: Work, replies: list[Ids]) -> dict[str, float]:
 
 def ours(work: Work, _: str, turn: Turn) -> None:
     model, tokenizer = pretrained.load(work.model)
-    devices.place(model, devices.pick_device(work.device), grpo.Config(dtype=work.dtype))
+    flags = common.RunFlags(dtype=work.dtype, compile=work.compile)
+    devices.place(model, common.join_ranks(work.device), flags)
     first, *rest = batches(work, tokenizer)
     seeds = range(work.rows)
     greedy = common.generate(model, first, seeds, [], 16, 0)

@@ -1,9 +1,8 @@
 """What the sides of `experiments.speed` share: the work's description, and ways to equalise it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -37,7 +36,7 @@ class Work:
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["float32", "bfloat16"] = "float32"
     output: Path | None = None  # a JSON file for every step's figures
-    release: str = "ec2dcc3"  # the commit that the side `release` runs
+    compile: bool = False  # give our scripts --compile
     shape: str | None = None  # of a random model: tiny, qwen2.5-1.5b and so on, or a config.json
     peak_tflops: float | None = None  # the device's, for MFU; None measures a large product
     trim_memory: bool = False  # free memory between turns, if the sides do not fit together
@@ -49,6 +48,8 @@ class Work:
             "max_steps": self.steps + 1,
             "device": self.device,
             "dtype": self.dtype,
+            "compile": self.compile,
+            "eval_data": self.data,  # so that every row is trained on, as in the peer
             "eval_size": 0,
         }
 
@@ -69,27 +70,24 @@ class Work:
         }
 
 
-def holding_nothing_out(config: Any) -> Any:
-    """Commits differ in which rows they hold out. With --eval-data, all train on every row."""
-    return replace(config, eval_data=config.data)
-
-
 def in_our_order(rows: Sequence[Any], work: Work) -> list[Any]:
     """The batches that our scripts draw from `rows`, one after another."""
     return common.batch_at(rows, 1, (work.steps + 1) * work.rows, seed=0)
 
 
-def end_turns_on_log(turn: Turn, *keys: str) -> None:
-    """Our scripts log each step as it ends."""
+def end_turns_with_steps(turn: Turn, *keys: str) -> None:
+    """A turn of ours ends with a step of the script's own loop."""
+    end_step = Run.end_step
 
-    def log(_: Any, record: Row) -> None:
+    def end_step_and_turn(run: Run, record: Row) -> None:
+        end_step(run, record)
         turn(**{key: record[key] for key in keys})
 
-    patch.object(Run, "log", log).start()
+    patch.object(Run, "end_step", end_step_and_turn).start()
 
 
 def trl_callback(turn: Callable[..., None], **their_keys: str) -> Any:
-    """So does TRL."""
+    """TRL logs each step as it ends."""
     import transformers
 
     class EndTurn(transformers.TrainerCallback):
@@ -116,9 +114,8 @@ def fixed_replies(rng: np.random.Generator, vocab_size: int, count: int, length:
     return [rng.integers(low, high, length).tolist() for _ in range(count)]
 
 
-def replay_ours(work: Work, turn: Turn, module: ModuleType = common) -> None:
-    """`module` is today's `common`, or a release's."""
-    generate = module.generate
+def replay_ours(work: Work, turn: Turn) -> None:
+    generate = common.generate
     rng = np.random.default_rng(0)
 
     def replay(model: Any, prompts: list, seeds: list, _: Ids, __: int, *args: Any) -> list[Ids]:
@@ -126,7 +123,7 @@ def replay_ours(work: Work, turn: Turn, module: ModuleType = common) -> None:
         drawn = generate(model, prompts, seeds, [], length, *args)  # with no token to stop at
         return fixed_replies(rng, model.config.vocab_size, len(drawn), length)
 
-    patch.object(module, "generate", replay).start()
+    patch.object(common, "generate", replay).start()
 
 
 def replay_peer(work: Work, turn: Turn) -> None:
