@@ -12,13 +12,13 @@ import instructgpt
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing import pretrained
-from plumbing.data import sources
+from plumbing import data, pretrained
 from plumbing.messages import require
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both
 USUAL_ON_GPU = dict(rows=32, micro_batch_size=4, tokens=128)
+MAX_LENGTH = 1024
 BETA = 0.02
 LEARNING_RATE = 1e-6
 
@@ -44,7 +44,7 @@ def ours(work: Work, folder: str, turn: Turn) -> None:
         rm_learning_rate=LEARNING_RATE,
         warmup_steps=0,
         num_mini_batches=1,
-        max_length=1024,
+        max_length=MAX_LENGTH,
         max_completion_length=work.tokens,
         missing_eos_penalty=0,
         output_dir=folder,
@@ -64,8 +64,8 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
 
     require(trl.__version__ < "1", "this peer is TRL 0.24: see docs/speed.md")
     body, tokenizer = pretrained.load(work.model)
-    rows = shared.in_our_order(sources.read_rows(work.data, []), work)
-    prompts = [tokenizer.encode_prompt(row["question"]) for row in rows]
+    reader = data.Examples(tokenizer, MAX_LENGTH, needs=None, room=work.tokens)
+    prompts = [prompt for prompt, *_ in shared.in_our_order(reader.read(work.data).rows, work)]
     head = instructgpt.RewardModel(body).head.weight
     del body
     shared.replay_peer(work, turn)
@@ -94,11 +94,11 @@ def peer(work: Work, folder: str, turn: Turn) -> None:
             turn()
 
     callback = shared.trl_callback(end_turn, reward="objective/scores", value_loss="loss/value_avg")
-    data = datasets.Dataset.from_dict({"input_ids": prompts})
+    table = datasets.Dataset.from_dict({"input_ids": prompts})
     models = load("CausalLM"), load("CausalLM"), reward
-    trainer = trl.PPOTrainer(config, padder, *models, data, value, callbacks=[callback])
+    trainer = trl.PPOTrainer(config, padder, *models, table, value, callbacks=[callback])
     collate = trainer.data_collator  # and in our order:
-    trainer.dataloader = torch.utils.data.DataLoader(data, work.rows, collate_fn=collate)
+    trainer.dataloader = torch.utils.data.DataLoader(table, work.rows, collate_fn=collate)
     trainer.train()
 
 

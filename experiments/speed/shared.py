@@ -49,8 +49,7 @@ class Work:
             "device": self.device,
             "dtype": self.dtype,
             "compile": self.compile,
-            "eval_data": self.data,  # so that every row is trained on, as in the peer
-            "eval_size": 0,
+            "eval_size": 0,  # so that every row is trained on, as in the peer
         }
 
     def trl_settings(self, rows: int) -> Row:
