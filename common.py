@@ -522,6 +522,7 @@ def gather(mine: list) -> list:
 
 def batch_at(rows: Sequence[Any], step: int, size: int, seed: int) -> list[Any]:
     """The batch of step 1, 2, ... It depends on no earlier step, so a run can resume anywhere."""
+    require(len(rows), "there are no rows to train on")
     batch = []
     for count in range((step - 1) * size, step * size):
         epoch, i = divmod(count, len(rows))
@@ -630,6 +631,16 @@ def take_step(optimizer: torch.optim.Optimizer, learning_rate: float, alone: boo
     return {"grad_norm": norm, "learning_rate": learning_rate}
 
 
+def count_steps(steps: int | None, epochs: float, rows: int, batch_size: int) -> int:
+    """`steps`, if they are given, or else enough for `epochs` passes over so many rows."""
+    if steps is None:
+        steps = math.ceil(epochs * rows / batch_size)
+    if steps and rows:
+        epochs = steps * batch_size / rows
+        say(f"{steps:,} steps of {batch_size:,} rows come to {epochs:.3g} epochs")
+    return steps
+
+
 def warm_up(step: int, warmup_steps: float) -> float:
     """The learning rate as a fraction of its peak: it rises to 1, and stays there."""
     return min(1, step / max(1, warmup_steps))
@@ -694,7 +705,7 @@ class RunFlags:
 
 @dataclass
 class Flags(RunFlags):
-    """Those of a script that trains a model on prompts."""
+    """The flags of a script that trains a model on prompts."""
 
     model: Source = None  # hub id or folder; None runs the demo
     data: Source = None  # a file, or the hub's NAME[:CONFIG[:SPLIT]]
@@ -708,7 +719,7 @@ class Flags(RunFlags):
 
 @dataclass(kw_only=True)
 class AdapterFlags(Flags):
-    """Those, and the ones with which lora.py puts an adapter on the model."""
+    """The flags of a script that can also train through an adapter from lora.py."""
 
     lora_r: Files[int] = 0  # train a LoRA adapter of this rank; 0 trains all the weights
     lora_alpha: Files[Positive[float]] = 32  # its update is scaled by alpha / r

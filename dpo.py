@@ -147,11 +147,8 @@ def dpo(
     measure: Callable[[Transformer, Transformer], Row] | None = None,  # more held-out figures
 ) -> None:
     config = run.configure(config, DEFAULTS, policy)
-    steps = config.max_steps
-    if steps is None:
-        steps = math.ceil(config.num_train_epochs * len(pairs) / config.batch_size)
-    epochs = steps * config.batch_size / len(pairs)
-    common.say(f"{steps:,} steps of {config.batch_size:,} rows come to {epochs:.3g} epochs")
+    epochs = config.num_train_epochs
+    steps = common.count_steps(config.max_steps, epochs, len(pairs), config.batch_size)
 
     run.place(policy)
     if config.sft_steps:

@@ -23,7 +23,6 @@ Where we differ from the paper:
 Shapes: a matrix maps k inputs to d outputs, and r is the rank. A sequence has T tokens.
 """
 
-import math
 import sys
 import timeit
 from collections import Counter
@@ -266,11 +265,8 @@ def lora(
 ) -> Row:
     """Returns the size of what was trained."""
     config = run.configure(config, defaults_for(config), model)
-    steps = config.max_steps
-    if steps is None:
-        steps = math.ceil(config.num_train_epochs * len(rows) / config.batch_size)
-    epochs = steps * config.batch_size / len(rows)
-    common.say(f"{steps:,} steps of {config.batch_size:,} rows come to {epochs:.3g} epochs")
+    epochs = config.num_train_epochs
+    steps = common.count_steps(config.max_steps, epochs, len(rows), config.batch_size)
 
     if not is_ready:
         adapt(model, config, config.lora_dropout)

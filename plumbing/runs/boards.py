@@ -29,6 +29,8 @@ def _tensorboard(folder: Path, run_id: str, settings: Row) -> Iterator[Report]:
         for key, value in _figures(record).items():
             writer.add_scalar(key, value, record["step"])
 
+    for earlier in folder.glob("tensorboard/events.*"):
+        earlier.unlink()
     with SummaryWriter(folder / "tensorboard", purge_step=0, flush_secs=5) as writer:
         yield report
 

@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("experiments/**/*.py")])
 OTHERS_FLAGS = {"help", "no-build-isolation", "index-url", "logdir", "check"}
 OTHERS_FLAGS |= {"nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "max-restarts"}
+OTHERS_FLAGS |= {"local-addr"}
 OTHERS_FLAGS |= {"nodes", "ntasks-per-node", "gpus-per-node", "time", "signal"}  # Slurm's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -210,6 +210,8 @@ REFUSED = {  # a family, its settings, and the reason
 
 def unchecked(model, monkeypatch):
     """What `Wrapped` would be if it refused nothing."""
+    # A test that imports a copy of the file registers that copy's attention in place of this one's.
+    any_model.AttentionInterface.register("papertrain", any_model.our_attention)
     monkeypatch.setattr(any_model, "require", lambda *_: None)
     monkeypatch.setattr(any_model, "longest_row", lambda _: 0)
     monkeypatch.setattr(Wrapped, "check", lambda _: None)

@@ -45,4 +45,6 @@ def test_only_the_reader_of_old_formats_names_a_script(file):
     script = "|".join(SCRIPTS)
     pattern = rf"^({script})(/.*)?$|\b({script})\.py\b"  # by itself, with a stage, or as a file
     named = [text for text in constants if isinstance(text, str) and re.search(pattern, text)]
+    if file.name == "any_model.py":  # there it is the name that transformers gives an argument
+        named = [text for text in named if text != "scaling"]
     assert bool(named) == (file.name == "old_formats.py"), named

@@ -170,8 +170,10 @@ def test_a_template_that_opens_the_reasoning_keeps_it_in_the_targets(tiny_bytes,
     ]
 
 
-def read(row):
-    return data.Reasoning(byte_tokenizer(), 1000, needs=None).read_row(row)
+def read(row, folder):
+    source = write_jsonl(folder / "row.jsonl", [row])
+    [found] = data.Reasoning(byte_tokenizer(), 1000, needs=None).read(source).rows
+    return found
 
 
 HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
@@ -191,15 +193,15 @@ HUMAN, GPT = {"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}
         ({"conversations": [HUMAN], "chosen": GPT}, "Q", "", "R"),
     ],
 )
-def test_row_layouts(row, prompt, work, result):
-    row = read(row)
+def test_row_layouts(row, prompt, work, result, tmp_path):
+    row = read(row, tmp_path)
     assert row["prompt"] == prompt
     assert row["completion"] == f"<think>{work}</think><answer>{result}</answer>"
 
 
-def test_a_chat_that_ends_with_the_user_is_all_prompt():
+def test_a_chat_that_ends_with_the_user_is_all_prompt(tmp_path):
     turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
-    row = read({"messages": turns, "answer": 4})
+    row = read({"messages": turns, "answer": 4}, tmp_path)
     assert (row["prompt"], row["answer"], row["completion"]) == ("System: S\n\nUser: Q", "4", "")
 
 
@@ -214,7 +216,8 @@ def test_the_default_eval_size_holds(settings, tmp_path, monkeypatch):
 
 
 def test_a_base_that_earns_nothing_is_told_so_and_keeps_its_outputs(settings, tmp_path, capsys):
-    with pytest.raises(common.UserError, match="72 ill-formed.*--stage cold-start"):
+    # Of the 20 prompts, one is held out, and each of the others has 4 samples.
+    with pytest.raises(common.UserError, match="76 ill-formed.*--stage cold-start"):
         hopeless = {"model": settings["student"], "max_completion_length": 1, "max_steps": 1}
         train(Config(**settings | hopeless, output_dir=str(tmp_path)))
     assert "No signal" in capsys.readouterr().out
