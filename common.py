@@ -307,9 +307,9 @@ class KVCache:
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention from each row's one new token."""
-        keys, values = self.layers[layer][..., : self.width, :]
-        keys[:, :, self.column] = k.transpose(1, 2)
-        values[:, :, self.column] = v.transpose(1, 2)
+        stored = self.layers[layer]
+        stored.index_copy_(3, self.column, torch.stack([k, v]).transpose(2, 3))
+        keys, values = stored[..., : self.width, :]
 
         # Query heads that share a key head go in as if they were tokens, so it is read only once.
         grouped = q.reshape(len(q), k.size(2), -1, q.size(3))
@@ -326,8 +326,10 @@ def pick_tokens(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
     """Draw from softmax(logits / temperature), (..., V) -> (...), given uniform draws (...)."""
     if temperature == 0:
         return logits.argmax(-1)
+    if temperature != 1:
+        logits = logits / temperature
     # Take the first token at which the cumulative probability passes the draw.
-    cumulative = (logits / temperature).softmax(-1).cumsum(-1)
+    cumulative = logits.softmax(-1).cumsum(-1)
     threshold = uniform[..., None] * cumulative[..., -1:]  # the total is 1 but for rounding
     tokens = torch.searchsorted(cumulative, threshold, right=True)
     return tokens.squeeze(-1).clamp(max=logits.size(-1) - 1)

@@ -58,7 +58,7 @@ def place(model: Model, device: torch.device, config: RunFlags, alone: bool = Fa
 
 def set_switches(model: Model, config: RunFlags) -> Model:
     """Apply --dtype, --gradient-checkpointing and --compile, and leave the weights as they are."""
-    for module in model.modules():
+    for name, module in model.named_modules():
         if isinstance(module, Transformer):
             module.mixed_precision = config.dtype == "bfloat16"
             module.gradient_checkpointing = config.gradient_checkpointing
@@ -69,11 +69,14 @@ def set_switches(model: Model, config: RunFlags) -> Model:
             module.compile(dynamic=True)
         elif type(module) is nn.Linear:
             module.__class__ = Linear
+            vars(module)["stays_transposed"] = name.endswith(("gate_proj", "up_proj"))
     return model.eval()  # no dropout, even in modules that a user added
 
 
 class Linear(nn.Linear):
     """nn.Linear's x W^T, arranged in the ways that a CPU does best with decoding's few rows."""
+
+    stays_transposed = False  # its output goes on to another product, which wants it that way
 
     def forward(self, x: Tensor) -> Tensor:
         is_sampling = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
@@ -88,4 +91,5 @@ class Linear(nn.Linear):
             out = torch.bmm(rows.expand(len(slices), -1, -1), slices.mT).transpose(0, 1)
         else:
             out = torch.mm(weight, rows.T).T
-        return out.reshape(*x.shape[:-1], self.out_features).contiguous()
+        out = out.reshape(*x.shape[:-1], self.out_features)
+        return out if self.stays_transposed else out.contiguous()
