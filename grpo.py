@@ -5,7 +5,8 @@ GRPO samples a group of answers to each question and compares them with one anot
 Answers that beat their group become more likely, while a KL term holds the policy near its start.
 
     torchrun grpo.py        # the demo: pretrains a tiny model on sums, then raises its accuracy
-    torchrun --nproc-per-node 8 grpo.py --model Qwen/Qwen2.5-1.5B-Instruct --data openai/gsm8k:main
+    torchrun --nproc-per-node 8 grpo.py --model Qwen/Qwen2.5-1.5B-Instruct \\
+        --data openai/gsm8k:main --batch-size 128
 
     Eqs. 3, 4     the objective and its KL      grpo_loss
     Sec. 4.1.2    outcome supervision           group_advantages

@@ -4,7 +4,8 @@ Reward right answers and nothing else, and a base model comes to reason at lengt
 its reasoning is hard to read. R1 corrects that in four stages, and then teaches smaller models.
 
     torchrun r1.py      # the demo: every stage, on a tiny model that mixes two languages
-    torchrun --nproc-per-node 8 r1.py --stage zero --model Qwen/Qwen3-1.7B --data openai/gsm8k:main
+    torchrun --nproc-per-node 8 r1.py --stage zero --model Qwen/Qwen3-1.7B \\
+        --data openai/gsm8k:main --batch-size 64
 
     Sec.    --stage         starts from     learns from                     by
     2.2     zero            the base        accuracy and format rewards     reinforce (Eqs. 1-3)

@@ -64,7 +64,8 @@ class WeightedReward:
 
     def __call__(self, **given: list) -> list[Score]:
         count = len(given["completions"])
-        given = {column: [None] * count for column in self.columns} | given
+        absent: Row = {column: [None] * count for column in self.columns}
+        given = absent | {"completion_ids": [[]] * count} | given
         by_completion = zip(*given.values(), strict=True)
         notes = [Note(dict(zip(given, row, strict=True)), {}, {}) for row in by_completion]
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import lora
 
 
-@pytest.fixture(params=["format1", "format2"])
+@pytest.fixture(params=["format1", "format2", "format3"])
 def stored(request):
     return cases.HERE / request.param
 
