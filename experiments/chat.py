@@ -12,9 +12,9 @@ from contextlib import suppress
 import tyro
 
 import common
-from common import Row
+from common import Row, require
 from plumbing import pretrained
-from plumbing.messages import require, say
+from plumbing.messages import say
 
 
 def main(

@@ -16,9 +16,8 @@ from typing import NamedTuple
 import tyro
 
 import common
-from common import Row
+from common import Row, require
 from plumbing import files
-from plumbing.messages import require
 
 ROOT = Path(common.__file__).parent
 

@@ -12,9 +12,8 @@ from statistics import fmean, stdev
 from types import ModuleType
 from typing import Any
 
-from common import Row
+from common import Row, require
 from plumbing import files
-from plumbing.messages import require
 from plumbing.runs.resuming import as_json
 
 # Student's t for a 95% interval, by the number of values. Past these, it is within 13% of 1.96.

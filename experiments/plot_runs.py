@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import common
-from common import Row
+from common import Row, require
 from plumbing import files
 from plumbing.data import sources
-from plumbing.messages import require, say_table
+from plumbing.messages import say_table
 
 
 def read_log(run: Path) -> list[Row]:

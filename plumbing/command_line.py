@@ -16,10 +16,10 @@ from typing import Any, NoReturn, get_origin
 import torch.distributed as dist
 import tyro
 
-from common import UserError
+from common import UserError, require
 from plumbing.files import read_json
 from plumbing.flags import flag, kinds_of
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.runs import folders, memory, resuming
 from plumbing.runs.stopping import Stopped
 

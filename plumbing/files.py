@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from common import Row
-from plumbing.messages import blame, require
+from common import Row, require
+from plumbing.messages import blame
 
 
 @contextmanager

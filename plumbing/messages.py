@@ -9,9 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 import common
-from common import Row, UserError, require
-
-__all__ = ["blame", "forgiving_output", "progress", "require", "say", "say_samples", "say_table"]
+from common import Row, UserError
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from common import Ids, ModelConfig, Row, Transformer
+from common import Ids, ModelConfig, Row, Transformer, require
 from plumbing.files import read_json, write_json
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.models import weights
 from plumbing.models.configs import FAMILIES, parse_config, stored_config
 from plumbing.models.hub import model_file, optional_json

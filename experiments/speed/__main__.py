@@ -18,11 +18,10 @@ import torch
 import tyro
 
 import common
-from common import Row
+from common import Row, require
 from experiments.speed import sides, synthetic, timing
 from experiments.speed.shared import Work
 from plumbing import files
-from plumbing.messages import require
 
 ALL = ["sampling", "grpo", "ppo", "dpo", "lora"]
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import instructgpt
+from common import require
 from experiments.speed import shared
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
 from plumbing import data, pretrained
-from plumbing.messages import require
 
 USUAL = dict(model="HuggingFaceTB/SmolLM2-135M", rows=8, tokens=48)
 USUAL |= dict(micro_batch_size=8, peer_micro_batch_size=8)  # 2 is slower for both

@@ -10,9 +10,9 @@ from random import Random
 
 import torch
 
-from common import ModelConfig, Row, Transformer
+from common import ModelConfig, Row, Transformer, require
 from plumbing import files, pretrained
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.models.configs import parse_config
 from plumbing.models.tokenizer import byte_tokenizer
 

@@ -19,8 +19,8 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-from common import Row
-from plumbing.messages import blame, require
+from common import Row, require
+from plumbing.messages import blame
 
 
 def now() -> float:

@@ -16,10 +16,9 @@ import transformers
 from torch import Tensor
 
 import zero
-from common import Row
+from common import Row, require
 from experiments.speed.shared import Work
 from experiments.speed.timing import Turn
-from plumbing.messages import require
 
 NAMES = "DDP", "FSDP2", *(f"zero.py-{s}" for s in "0123"), *(f"DeepSpeed-{s}" for s in "123")
 USUAL = dict(sides=("zero.py-3", "FSDP2"), rows=2, tokens=128, steps=10)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from common import Ids, Row, UserError
+from common import Ids, Row, UserError, require
 from plumbing.data.sources import is_blank
-from plumbing.messages import require, say
+from plumbing.messages import say
 from plumbing.models.tokenizer import Tokenizer
 
 

@@ -13,8 +13,8 @@ from itertools import chain, count, islice, tee, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from common import Row, UserError
-from plumbing.messages import blame, progress, require
+from common import Row, UserError, require
+from plumbing.messages import blame, progress
 
 _TEXT_KINDS = (".jsonl", ".json", ".csv", ".tsv", ".txt")
 _BLOCK = 2**18  # characters read at a time, where a file is not read by lines

@@ -5,11 +5,11 @@ import re
 from itertools import chain
 from pathlib import Path
 
-from common import Row, UserError
+from common import Row, UserError, require
 from plumbing import files
 from plumbing.data import sources
 from plumbing.data.report import Report, Unsuitable
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 
 COLUMNS = {  # what we need to know of a run, and the headers that people give it
     "params": ["params", "parameters", "model size", "n"],

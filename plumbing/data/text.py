@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import Row, hash_of
+from common import Row, hash_of, require
 from plumbing.data import chat, sources, split, turns
 from plumbing.data.compact import Chunks, id_array
 from plumbing.data.report import BadRow, Report
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.models.tokenizer import Tokenizer
 
 # No token spans from a letter or digit into a space, a newline, or a Chinese full stop or comma.

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from common import Row, Transformer
+from common import Row, Transformer, require
 from plumbing import files
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.models.hub import model_file
 from plumbing.models.weights import stored_name
 

@@ -3,8 +3,7 @@
 import re
 from dataclasses import asdict, fields
 
-from common import ModelConfig, Row
-from plumbing.messages import require
+from common import ModelConfig, Row, require
 
 FAMILIES = {"gpt2": "GPT2", "llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 FIXED = {  # settings of which we implement one value only

@@ -10,8 +10,8 @@ from typing import Any
 import tiktoken
 
 import common
-from common import Ids, Row, UserError
-from plumbing.messages import blame, require, say
+from common import Ids, Row, UserError, require
+from plumbing.messages import blame, say
 from plumbing.models import templates
 from plumbing.models.templates import BREAK
 

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from common import ModelConfig, Transformer
-from plumbing.messages import blame, progress, require
+from common import ModelConfig, Transformer, require
+from plumbing.messages import blame, progress
 from plumbing.models.configs import GPT2
 from plumbing.models.hub import model_file, optional_json
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from common import Row, UserError
-from plumbing.messages import blame, require
+from common import Row, UserError, require
+from plumbing.messages import blame
 
 Function = Callable[..., Any]
 Score = float | list[float] | None  # a list has one reward per line; None means "does not apply"

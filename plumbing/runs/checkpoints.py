@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import common
-from common import Row
+from common import Row, require
 from plumbing import files
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.models import sharding
 from plumbing.runs import old_formats
 from plumbing.runs.folders import FORMAT

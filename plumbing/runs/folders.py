@@ -10,10 +10,10 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from common import Row, RunFlags, UserError
+from common import Row, RunFlags, UserError, require
 from plumbing import files
 from plumbing.files import read_json
-from plumbing.messages import blame, require
+from plumbing.messages import blame
 from plumbing.runs import old_formats
 
 FORMAT = 3
