@@ -783,7 +783,7 @@ def require_files(config: Config) -> None:
     common.require(is_demo or not missing, f"missing {', '.join(missing)}")
 
 
-def load_models(job: Any, config: Config, model: Transformer | None) -> tuple[LM, LM, Config]:
+def load_models(job: Any, config: Config, model: Transformer | None) -> tuple[Any, Any, Config]:
     """The base model, the --student or --teacher or else the base again, and their flags."""
     base = other = job.load(config.model, model)
     if config.teacher or config.student:
